@@ -5,9 +5,12 @@
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use dxpu_api::node::Counters;
 use dxpu_fabric::frame::Route;
@@ -23,6 +26,11 @@ use crate::{Backend, Slot};
 
 /// How stale the counters that the box has may be.
 const REPORT_AFTER: Duration = Duration::from_millis(250);
+
+/// The variable in which a worker that starts afresh finds its job.
+const JOB_VARIABLE: &str = "DXPU_WORKER_JOB";
+/// This worker's job, with the endpoint that it got.
+static JOB: OnceLock<String> = OnceLock::new();
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Job {
@@ -52,6 +60,16 @@ pub(crate) fn lose(why: impl std::fmt::Display) {
     std::process::exit(1);
 }
 
+/// Starts the worker afresh on the same endpoint, which ends all that it holds of the device.
+/// Returns only if this process is no worker.
+pub(crate) fn renew(why: &str) {
+    let Some(job) = JOB.get() else { return };
+    tracing::info!("a path's process starts afresh: {why}");
+    let (mut command, mut words) = (Command::new("/proc/self/exe"), env::args_os());
+    command.arg0(words.next().unwrap_or_default()).args(words).env(JOB_VARIABLE, job);
+    lose(format!("its process cannot start afresh: {}", command.exec()));
+}
+
 fn open(job: &Job, now: Time) -> io::Result<(Slot, Endpoint)> {
     let function = Box::new(Faulty::new(job.backend.open()?, || lose("`dxpu fault` removed it")));
     let mut result = Err(io::Error::other("the box has no endpoint to listen on"));
@@ -76,13 +94,18 @@ fn open(job: &Job, now: Time) -> io::Result<(Slot, Endpoint)> {
 /// The whole of a worker process.
 pub fn run() -> io::Result<()> {
     static STOP: AtomicBool = AtomicBool::new(false);
-    let (input, mut line) = (io::stdin(), String::new());
-    input.read_line(&mut line)?;
+    let (input, mut line) = (io::stdin(), env::var(JOB_VARIABLE).unwrap_or_default());
+    if line.is_empty() {
+        input.read_line(&mut line)?;
+    }
     let (job, mut clock): (Job, _) = (serde_json::from_str(&line)?, WallClock::default());
-    let mut slot = match open(&job, clock.now()) {
-        Ok((slot, bound)) => tell(&News::Open(bound.to_string())).map(|()| slot)?,
+    let (mut slot, bound) = match open(&job, clock.now()) {
+        Ok((slot, bound)) => (slot, bound.to_string()),
         Err(error) => return tell(&News::Failed(error.to_string())),
     };
+    let path = job.route.path;
+    let _ = JOB.set(serde_json::to_string(&Job { endpoints: vec![bound.clone()], ..job })?);
+    tell(&News::Open(bound))?;
     // A thread that is polling does not look at its descriptors.
     thread::Builder::new().spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
@@ -97,7 +120,7 @@ pub fn run() -> io::Result<()> {
             let mut counters = Counters::new();
             slot.counters(&mut |name, count| _ = counters.insert(name.to_owned(), count));
             tell(&News::Counters(counters))?;
-            health.look(job.route.path, slot.parts().0);
+            health.look(path, slot.parts().0);
             report_at = Time::NEVER;
         }
         let (links, function) = slot.all_parts();

@@ -8,19 +8,25 @@
 #define SUCCEEDS(name) int name() { return 0; }
 #define WAITS(name) int name() { return fault; }
 
-static int fault;
+static int fault, endless;
 static unsigned total;
 static struct { char *start; size_t size; } blocks[64] = {{(char *)&total, sizeof total}};
 static struct kernel { const char *name; size_t count, params[3][2]; } kernels[] = {
     {"add", 3, {{0, 1}, {8, 8}, {16, 4}}},
     {"greet", 0, {{0}}},
+    {"hang", 0, {{0}}},
 };
 
 SUCCEEDS(cuInit) SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuCtxGetStreamPriorityRange)
 SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2) SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuEventElapsedTime)
-WAITS(cuCtxSynchronize) WAITS(cuStreamQuery) WAITS(cuStreamSynchronize) WAITS(cuEventQuery)
+WAITS(cuStreamQuery) WAITS(cuStreamSynchronize) WAITS(cuEventQuery)
 WAITS(cuEventRecordWithFlags) WAITS(cuMemGetInfo_v2) WAITS(cuDevicePrimaryCtxReset_v2)
+
+int cuCtxSynchronize(void) {
+    while (endless) pause();
+    return fault;
+}
 
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int *count) { return *count = 1, 0; }
@@ -64,7 +70,7 @@ int cuStreamWriteValue32_v2(void *stream, _Atomic uint32_t *word, uint32_t value
 int cuModuleGetGlobal_v2(void **address, size_t *size) { return *address = &total, *size = 4, 0; }
 
 int cuModuleGetFunction(struct kernel **kernel, void *module, const char *name) {
-    for (*kernel = kernels; *kernel < kernels + 2; ++*kernel)
+    for (*kernel = kernels; *kernel < kernels + 3; ++*kernel)
         if (!strcmp((*kernel)->name, name)) return 0;
     return 500;
 }
@@ -76,6 +82,7 @@ int cuFuncGetParamInfo(struct kernel *kernel, size_t index, size_t *offset, size
 
 int cuLaunchKernel(struct kernel *kernel, int blocks, int gy, int gz, int threads, int by, int bz,
                    int shared, void *stream, void **params) {
+    if (!strcmp(kernel->name, "hang")) return endless = 1, 0;
     if (kernel->count == 0) return printf("hi\n"), 0;
     unsigned *to = *(unsigned **)params[1];
     if (!to) return fault = 700, 0;

@@ -5,37 +5,50 @@ use std::process::Stdio;
 
 use nix::sys::signal::Signal;
 
-use crate::common::{Daemon, Pool, fails, succeeds};
+use crate::common::{Daemon, Pool, eventually, succeeds};
 use crate::{among_programs, run};
 
 #[test]
 fn a_program_that_dies_leaves_the_next_all_the_memory_and_none_of_its_data() {
-    let script = "ulimit -c 0; ./memory tenant killed; ./memory tenant";
-    let output = succeeds(run("--executor cpu -- sh -c").arg(script));
+    let script = "ulimit -c 0; ./memory tenant leaves_a_child killed; ./memory tenant";
+    let (input, _held_open) = std::io::pipe().unwrap();
+    let output = succeeds(run("--executor cpu -- sh -c").arg(script).stdin(input));
     let free: Vec<_> = output.lines().collect();
     assert!(free.len() == 2 && free[0] == free[1], "{output}");
 }
 
 #[test]
-fn a_kernels_fault_surfaces_at_the_next_wait_and_lasts_as_long_as_the_allocation() {
-    let script = "./kernels fault && ./kernels launches";
-    let said = fails(1, run("--executor cuda -- sh -c").arg(script));
-    assert!(said.contains("free the GPU and allocate it again"), "{said}");
+fn neither_a_kernels_fault_nor_an_endless_kernel_harms_the_next_program() {
+    let script = "./kernels fault && ./kernels leaves_a_kernel_running && ./kernels launches";
+    for transport in ["shm", "udp"] {
+        succeeds(run(&format!("--executor cuda --transport {transport} -- sh -c")).arg(script));
+    }
+}
+
+/// Starts a run that copies until it fails, and returns it with the rest of its output.
+fn copying(pool: &Pool) -> (Daemon, impl Iterator<Item = String> + use<>) {
+    let mut command = among_programs(pool.dxpu(&[]), "-- ./memory until_it_fails");
+    let mut program = Daemon::start(command.stdout(Stdio::piped()));
+    let mut lines = BufReader::new(program.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "copying");
+    assert_eq!(pool.client().allocations().unwrap().len(), 1);
+    (program, lines)
 }
 
 #[test]
-fn a_run_frees_what_it_allocated_and_a_dead_box_is_a_cuda_error() {
+fn a_run_frees_what_it_allocated_even_if_killed_and_a_dead_box_is_a_cuda_error() {
     let pool = Pool::up(&["--hosts", "1", "--boxes", "1", "--transport", "udp"]);
     succeeds(&mut among_programs(pool.dxpu(&[]), "-- ./memory chatter"));
     assert!(pool.client().allocations().unwrap().is_empty());
 
-    let mut command = among_programs(pool.dxpu(&[]), "-- ./memory until_it_fails");
-    let mut program = Daemon::start(command.stdout(Stdio::piped()));
-    let mut lines = BufReader::new(program.0.stdout.take().unwrap()).lines();
-    assert_eq!(lines.next().unwrap().unwrap(), "copying");
-    assert_eq!(pool.client().allocations().unwrap().len(), 1);
+    let (mut program, mut lines) = copying(&pool);
+    program.stop(Signal::SIGKILL);
+    assert_eq!(lines.next(), None, "the program is killed too");
+    eventually("it is freed", || pool.client().allocations().unwrap().is_empty().then_some(()));
+
+    let (mut program, mut lines) = copying(&pool);
     pool.signal("box0", Signal::SIGKILL);
-    assert_eq!(lines.next().unwrap().unwrap(), "told");
+    assert_eq!(lines.next().unwrap(), "told");
     // It would wait to free the allocation until this patient pool gave the box up.
     program.stop(Signal::SIGKILL);
 }

@@ -2,7 +2,7 @@
 #include "check.h"
 
 #define PTX \
-    ".version 7.0\n.target sm_52\n.address_size 64\n" \
+    ".version 7.0\n.target sm_70\n.address_size 64\n" \
     ".visible .global .u32 total;\n" \
     ".global .b8 text[] = {104, 105, 10, 0};\n" \
     ".extern .func (.param .b32 result) vprintf(.param .b64 format, .param .b64 values);\n" \
@@ -13,17 +13,19 @@
     "  ret;\n}\n" \
     ".visible .entry greet() {\n" \
     "  .reg .u64 %text; .reg .b32 %result; cvta.global.u64 %text, text;\n" \
-    "  call (%result), vprintf, (%text, %text); ret;\n}\n"
+    "  call (%result), vprintf, (%text, %text); ret;\n}\n" \
+    ".visible .entry hang() { again: nanosleep.u32 1000; bra again; }\n"
 
 static const dim3 ONE = {1, 1, 1};
 // What stands for each kernel and variable on the host.
-static char add, greet;
+static char add, greet, hang;
 static unsigned total;
 
 __attribute__((constructor)) static void register_as_nvcc_does(void) {
     void *binary = __cudaRegisterFatBinary(PTX);
     __cudaRegisterFunction(binary, &add, "add", "add");
     __cudaRegisterFunction(binary, &greet, "greet", "greet");
+    __cudaRegisterFunction(binary, &hang, "hang", "hang");
     __cudaRegisterVar(binary, &total, "total", "total");
 }
 
@@ -66,6 +68,11 @@ static void fault(void) {
     IS(cudaMalloc(&sum, 4), ILLEGAL_ADDRESS);
 }
 
+static void leaves_a_kernel_running(void) {
+    OK(cudaLaunchKernel(&hang, ONE, ONE, 0, 0, 0));
+    on_device(4);
+}
+
 // A module large enough for the box to keep, launched with its arguments in one buffer.
 static void large_module(void) {
     static char image[400000] = PTX;
@@ -81,4 +88,4 @@ static void large_module(void) {
     IS(read_word(packed.to), 63);
 }
 
-MAIN(CASE(launches), CASE(fault), CASE(large_module))
+MAIN(CASE(launches), CASE(fault), CASE(leaves_a_kernel_running), CASE(large_module))

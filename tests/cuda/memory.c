@@ -224,6 +224,11 @@ static void tenant(void) {
     fflush(stdout);
 }
 
+// A child that lives until the end of its input.
+static void leaves_a_child(void) {
+    if (fork() == 0) close(1), close(2), _exit(getchar());
+}
+
 static void killed(void) { abort(); }
 
 static void until_it_fails(void) {
@@ -249,4 +254,5 @@ static void chatter(void) {
 
 MAIN(CASE(properties), CASE(copies), CASE(rows), CASE(order), CASE(graph), CASE(threads),
      CASE(forks), CASE(mistakes), CASE(driver), CASE(refusals), CASE(tenant), CASE(killed),
+     CASE(leaves_a_child),
      CASE(until_it_fails), CASE(chatter))

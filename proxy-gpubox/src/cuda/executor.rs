@@ -158,6 +158,7 @@ impl Executor for CudaExecutor {
 
     fn reset(&mut self) {
         self.close();
+        super::renewal::renew_if_spent();
         self.bar.reset();
     }
 

@@ -14,6 +14,7 @@ mod kept;
 mod kernels;
 mod maths;
 mod mover;
+mod renewal;
 mod session;
 mod staging;
 mod timing;

@@ -11,6 +11,7 @@ use super::copies::Copies;
 use super::driver::{Driver, cu};
 use super::kernels::Kernels;
 use super::maths::Maths;
+use super::renewal;
 use super::staging::{Message, Shared};
 use super::timing::Timing;
 use super::waits::Waits;
@@ -89,6 +90,7 @@ impl Session {
     ) -> Result<Self> {
         let (handles, timing) = (Handles::of_box(), timed.then(Timing::default));
         let (maths, context) = Default::default();
+        renewal::set_in_use(matches!(driver, Driver::Nvidia(_)));
         let mut session = Self { driver, shared, handles, maths, timing, ordinal, context };
         session.make_context()?;
         Ok(session)
@@ -260,6 +262,9 @@ impl Drop for Session {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.lose(Status::UNKNOWN);
+        }
+        if cu!(self.driver, cuCtxSynchronize()).is_ok() {
+            renewal::set_in_use(false);
         }
         self.end_context();
     }

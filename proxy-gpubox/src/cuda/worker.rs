@@ -59,12 +59,8 @@ fn open(
             ordinal
         }
     };
-    Session::open(driver, ordinal, Arc::clone(shared), timed).map_err(|status| {
-        // The driver never lets a process go on after a fault, and each allocation is a process.
-        let advice = "; an earlier program's kernel faulted, so free the GPU and allocate it again";
-        let advice = if status.is_sticky() { advice } else { "" };
-        (status, format!("the box cannot make a context on its GPU: {status}{advice}"))
-    })
+    Session::open(driver, ordinal, Arc::clone(shared), timed)
+        .map_err(|status| (status, format!("the box cannot make a context on its GPU: {status}")))
 }
 
 fn serve(mut session: Session) {

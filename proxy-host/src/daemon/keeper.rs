@@ -1,21 +1,27 @@
 //! The thread that holds a path while no program does, and takes it back from one that has ended.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dxpu_api::agent::{Handle, PathStatus};
 use dxpu_api::node::Learnt;
 use dxpu_fabric::Settings;
+use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::{learnt, lock, plug};
 use crate::HostProxy;
 use crate::local::lease::{self, Answer, Counters, Grant};
+
+/// How long a box may take to start a path's process afresh, after a program has spoilt it.
+const RENEWAL: Duration = Duration::from_secs(6);
 
 /// A program that wants the path, and where to say whether it got it.
 type Offer = (UnixStream, Sender<bool>);
@@ -23,6 +29,7 @@ type Offer = (UnixStream, Sender<bool>);
 /// The way to a keeper's thread, which ends when this is dropped.
 pub(super) struct Keeper {
     offers: Option<Sender<Offer>>,
+    ending: Arc<AtomicBool>,
     bell: Arc<EventFd>,
     status: Arc<Mutex<PathStatus>>,
     thread: Option<JoinHandle<()>>,
@@ -32,6 +39,10 @@ struct Held {
     grant: Grant,
     proxy: HostProxy,
     lease: Option<UnixStream>,
+    /// See [`death_of`].
+    death: Option<OwnedFd>,
+    /// The keeper has been dropped.
+    ending: Arc<AtomicBool>,
     /// The counters of the epochs that are over.
     past: Counters,
 }
@@ -39,8 +50,9 @@ struct Held {
 impl Keeper {
     /// Plugs the device in, and keeps it so.
     pub(super) fn start(grant: Grant, agent: Handle) -> Result<(Self, Learnt), String> {
-        let mut held =
-            Held { grant, proxy: HostProxy::default(), lease: None, past: Counters::new() };
+        let (proxy, lease, death, past) = Default::default();
+        let ending = Arc::<AtomicBool>::default();
+        let mut held = Held { grant, proxy, lease, death, ending: Arc::clone(&ending), past };
         held.take_path()?;
         let row = learnt(&held.proxy, held.grant.entry);
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
@@ -57,7 +69,7 @@ impl Keeper {
             }
         });
         let thread = Some(thread.map_err(|error| format!("no thread: {error}"))?);
-        Ok((Self { offers: Some(offers), bell, status, thread }, row))
+        Ok((Self { offers: Some(offers), ending, bell, status, thread }, row))
     }
 
     pub(super) fn status(&self) -> PathStatus {
@@ -77,6 +89,7 @@ impl Keeper {
 impl Drop for Keeper {
     fn drop(&mut self) {
         self.offers = None;
+        self.ending.store(true, Ordering::Relaxed);
         let _ = self.bell.write(1);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
@@ -87,6 +100,17 @@ impl Drop for Keeper {
 fn add(total: &mut Counters, name: &str, count: u64) {
     let sum = total.entry(name.to_owned()).or_default();
     *sum = if dxpu_fabric::Counters::is_gauge(name) { count } else { sum.saturating_add(count) };
+}
+
+/// Becomes readable when the process that opened this socket ends. The socket itself stays open
+/// for as long as any child that the process forked.
+fn death_of(program: &UnixStream) -> Option<OwnedFd> {
+    let pid = getsockopt(program, PeerCredentials).ok()?.pid();
+    // SAFETY: `pidfd_open` takes no pointers, and the descriptor that it returns is nobody else's.
+    unsafe {
+        let fd = libc::syscall(libc::SYS_pidfd_open, pid, 0);
+        (fd >= 0).then(|| OwnedFd::from_raw_fd(fd as _))
+    }
 }
 
 impl Held {
@@ -121,10 +145,11 @@ impl Held {
             lock(status).counters = self.counters();
             match &self.lease {
                 Some(program) => {
-                    let mut fds = [program.as_fd(), bell.as_fd()]
+                    let death = self.death.as_ref().map_or(program.as_fd(), AsFd::as_fd);
+                    let mut fds = [program.as_fd(), death, bell.as_fd()]
                         .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
                     let _ = poll(&mut fds, PollTimeout::NONE);
-                    if fds[0].any() == Some(true) {
+                    if fds[..2].iter().any(|fd| fd.any() == Some(true)) {
                         self.end_lease()?;
                     }
                 }
@@ -156,6 +181,7 @@ impl Held {
         self.proxy.unplug(self.grant.entry);
         // A program that has gone already is noticed like any other.
         let _ = lease::write_line(&program, &Answer::Ok(self.grant.clone()));
+        self.death = death_of(&program);
         self.lease = Some(program);
         true
     }
@@ -169,6 +195,13 @@ impl Held {
                 add(&mut self.past, name, count);
             }
         }
-        self.take_path()
+        let deadline = Instant::now() + RENEWAL;
+        loop {
+            let taken = self.take_path();
+            if taken.is_ok() || Instant::now() > deadline || self.ending.load(Ordering::Relaxed) {
+                return taken;
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
     }
 }

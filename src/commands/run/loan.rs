@@ -10,6 +10,7 @@ use dxpu_api::Client;
 use dxpu_api::pool::{Host, LentGpu, Request};
 use dxpu_proxy_gpubox::cuda;
 
+use super::reaper::Reaper;
 use crate::Usage;
 use crate::pool::{self, Connect, Layout, LocalPool};
 
@@ -17,6 +18,7 @@ use crate::pool::{self, Connect, Layout, LocalPool};
 const OURS: &str = "run-";
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Pool")]
 pub(super) struct Wanted {
     /// The host that this machine is [default: the one that runs here]
     #[arg(long, value_parser = pool::name)]
@@ -48,6 +50,7 @@ enum Hold {
     Allocated {
         client: Client,
         id: String,
+        _reaper: Option<Reaper>,
     },
     Private {
         _pool: LocalPool,
@@ -134,7 +137,10 @@ impl Loan {
         let key = Some(format!("{OURS}{:016x}", fastrand::u64(..)));
         let request = Request { kind: Some(kind), key, ..Request::new(&host.name, 1) };
         let mut allocation = client.allocate(&request).map_err(pool::blame)?;
-        let hold = Hold::Allocated { client, id: allocation.id };
+        let reaper = Reaper::start(&wanted.pool, &allocation.id).inspect_err(|error| {
+            tracing::warn!("if this run is killed, its allocation will stay: {error}");
+        });
+        let hold = Hold::Allocated { client, id: allocation.id, _reaper: reaper.ok() };
         Ok(Self { gpu: allocation.gpus.remove(0), socket, host: host.name, hold })
     }
 
@@ -172,7 +178,7 @@ impl fmt::Display for Loan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hold {
             Hold::Borrowed { url, .. } => write!(f, "pool {url}, host {}", self.host),
-            Hold::Allocated { client, id } => {
+            Hold::Allocated { client, id, .. } => {
                 write!(f, "pool {}, host {}, allocation {id}", client.url(), self.host)
             }
             Hold::Private { .. } => write!(f, "private pool"),
@@ -184,7 +190,7 @@ impl fmt::Display for Loan {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if let Self::Allocated { client, id } = self
+        if let Self::Allocated { client, id, .. } = self
             && let Err(error) = client.free(id)
         {
             tracing::warn!("cannot free allocation {id}: {error}");

@@ -1,17 +1,21 @@
 //! `dxpu run`
 
 mod loan;
+mod reaper;
 mod stats;
 mod wheels;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use dxpu_cuda_wire::settings::{PATH, Settings, Tally};
 use dxpu_fabric::transport::Impairment;
 use dxpu_proxy_host::local::Options;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
 
 use self::loan::{Loan, Wanted};
 use self::wheels::Wheels;
@@ -39,8 +43,6 @@ enum CopyIn {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[command(flatten)]
-    wanted: Wanted,
     /// Add delay until a read's whole round trip takes this long, such as 6.8us
     #[arg(long, value_parser = units::time, value_name = "TIME")]
     rtt: Option<Duration>,
@@ -65,6 +67,8 @@ pub(crate) struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    wanted: Wanted,
     #[command(flatten)]
     device: ProfileArgs,
 }
@@ -117,6 +121,9 @@ fn run_program(args: Args, out: Output) -> anyhow::Result<ExitStatus> {
     command.env_remove("CUDA_VISIBLE_DEVICES");
     stand_ins.preload(&mut command);
     stand_ins.put_on_search_path(&mut command);
+    // The one signal that cannot be passed on, and which takes the program's GPU away.
+    // SAFETY: `prctl` is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
 
     let start = Instant::now();
     let status = child::run(&mut command)?;

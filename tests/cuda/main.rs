@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+mod maths;
 mod programs;
 
 use std::path::{Path, PathBuf};
@@ -30,14 +31,20 @@ fn recipes() -> Vec<(String, &'static str, String)> {
         stub("libcudart.so.13", "api.h", "RUNTIME", true),
         stub("libcublas.so.13", "maths.h", "BLAS", true),
         stub("libcudnn.so.9", "maths.h", "DNN", true),
+        stub("libnvidia-ml.so.1", "maths.h", "NVML", false),
         ("memory12".into(), "memory.c", linked(12, "")),
         ("memory".into(), "memory.c", linked(13, " -O1")),
         ("kernels".into(), "kernels.c", linked(13, "")),
-        ("maths".into(), "maths.c", linked(13, " -l:libcublas.so.13 -l:libcudnn.so.9")),
+        (
+            "maths".into(),
+            "maths.c",
+            linked(13, " -l:libcublas.so.13 -l:libcudnn.so.9 -l:libnvidia-ml.so.1"),
+        ),
         ("box/libcuda.so.1".into(), "fake_driver.c", library()),
         ("box/libcublas.so.13".into(), "fake_maths.c", library()),
         ("box/libcublasLt.so.13".into(), "fake_maths.c", library()),
         ("box/libcudnn.so.9".into(), "fake_maths.c", library()),
+        ("box/libnvidia-ml.so.1".into(), "fake_maths.c", library()),
     ]
 }
 

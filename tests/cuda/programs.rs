@@ -1,10 +1,8 @@
 //! Programs that run to their end.
 
-use std::fs;
-
 use serde_json::Value;
 
-use crate::common::{fails, succeeds, text};
+use crate::common::{fails, succeeds};
 use crate::{remarks, run, stats, waits};
 
 const DXPU: &str = env!("CARGO_BIN_EXE_dxpu");
@@ -62,33 +60,6 @@ fn a_large_module_crosses_once() {
         waits(&stats, "Load") - waits(&stats, "LoadKept")
     });
     assert_eq!(loads, [1, 0]);
-}
-
-#[test]
-fn maths_calls_reach_the_boxs_libraries_and_steady_ones_do_not_wait() {
-    let stats = stats(&mut run("--executor cpu --json --stats -- ./maths blas heuristics dnn"));
-    let calls = ["cublasSaxpy", "cublasLtMatrix", "cudnnBackendCreate", "cudnnBackendExecute"];
-    assert_eq!(calls.map(|call| waits(&stats, call)), [0, 0, 2, 1]);
-}
-
-#[test]
-fn a_missing_library_or_another_version_is_named() {
-    let mut command = run("--executor cpu -- ./maths no_library");
-    let empty = tempfile::tempdir().unwrap();
-    // Not a library, so that the box finds none even on a machine that has cuDNN.
-    fs::write(empty.path().join("libcudnn.so.9"), "").unwrap();
-    let said = remarks(command.env("DXPU_CUDA_LIBRARY_PATH", empty.path()));
-    assert!(said.contains("the box has no cuDNN"), "{said}");
-
-    let packages = empty.path().join("lib/python3.12/site-packages");
-    for folder in ["nvidia/cudnn/lib", "nvidia_cudnn_cu13-9.19.0.56.dist-info"] {
-        fs::create_dir_all(packages.join(folder)).unwrap();
-    }
-    let program = empty.path().join("bin/maths");
-    fs::create_dir(program.parent().unwrap()).unwrap();
-    std::os::unix::fs::symlink(crate::built().join("maths"), &program).unwrap();
-    let said = remarks(run("--executor cpu --").args([text(&program), "dnn"]));
-    assert!(said.contains("came with cuDNN 9.19.0, but the box runs 9.1.0"), "{said}");
 }
 
 #[test]

@@ -45,6 +45,7 @@ impl Kind {
                 | Tensor
                 | Filter
                 | Activation
+                | Dropout
                 | Rnn
                 | RnnData
                 | Sampler

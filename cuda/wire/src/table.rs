@@ -64,7 +64,8 @@ pub enum Param {
     Handle(Kind),
     /// A live handle or null.
     Maybe(Kind),
-    /// A live descriptor, which the call overwrites, or null.
+    /// A live descriptor, which the call overwrites, or null. A getter that fills one is posted
+    /// when its answer is known.
     Filled(Kind),
     /// A live handle, which the call ends.
     Free(Kind),
@@ -111,7 +112,7 @@ pub struct Call {
 /// Defines a static [`Call`] for each row, and `$table`, which lists them.
 ///
 /// A row is `opcode mode name(parameter: kind, …);`. A length is an expression over the names of
-/// the integer parameters.
+/// the integer parameters, and `NAME`, which is the function's.
 #[macro_export]
 macro_rules! calls {
     ($table:ident in $library:ident: $(
@@ -120,7 +121,7 @@ macro_rules! calls {
     )*) => {
         $(
             $(#[$doc])*
-            #[allow(non_upper_case_globals, missing_docs, unused_variables)]
+            #[allow(non_upper_case_globals, missing_docs, unused_variables, dead_code)]
             pub static $name: $crate::Call = $crate::Call {
                 opcode: $opcode,
                 name: stringify!($name),
@@ -128,6 +129,7 @@ macro_rules! calls {
                 mode: $crate::Mode::$mode,
                 params: &[$($crate::calls!(@param $kind $($($detail)*)?)),*],
                 lengths: |arguments, lengths| {
+                    const NAME: &str = stringify!($name);
                     let &[$($param),*] = arguments else { unreachable!("one argument a parameter") };
                     lengths.copy_from_slice(&[$($crate::calls!(@length $kind $($($detail)*)?)),*]);
                 },

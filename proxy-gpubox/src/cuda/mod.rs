@@ -9,6 +9,7 @@ mod copies;
 mod cpu;
 mod driver;
 mod executor;
+mod gauges;
 mod graphs;
 mod kept;
 mod kernels;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use dxpu_cuda_wire::{cublas_lt_rows, cublas_rows};
+use dxpu_cuda_wire::{cublas_family_rows, cublas_lt_rows, cublas_rows};
 
 use super::copy::cudaMemcpy2DAsync;
 use super::maths::forward;
@@ -16,6 +16,7 @@ const SCALE_TYPE: u32 = 1;
 const EITHER_WAY: u32 = 4;
 
 cublas_rows!(forward);
+cublas_family_rows!(forward);
 cublas_lt_rows!(forward);
 
 export!(

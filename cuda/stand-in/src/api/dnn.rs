@@ -4,8 +4,8 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_char;
 
-use dxpu_cuda_wire::calls::{DNN_TYPE_DESCRIPTOR, DNN_TYPE_HANDLE};
-use dxpu_cuda_wire::{Host, Library, Mode, Result, Status, cudnn_rows};
+use dxpu_cuda_wire::calls::{DNN_TYPE_DESCRIPTOR, DNN_TYPE_HANDLE, count_labels};
+use dxpu_cuda_wire::{Host, Kind, Library, Mode, Result, Status, cudnn_rows};
 
 use super::maths::{forward, open};
 use crate::ffi::{In, Out, unsupported};
@@ -48,7 +48,110 @@ fn send_pointers(pack: u64, pointers: &[u64], again: bool) -> Result<bool> {
     Ok(entries.iter().any(|[by_value, _]| *by_value != 0))
 }
 
+/// The batch size and the count of labels, which say how long a CTC loss's host arrays are.
+fn ctc_sizes(probabilities: u64, label_lengths: In<'_, i32>) -> Result<(u32, u32)> {
+    let (mut data_type, mut rank, mut sizes, mut strides) = (0u32, 0u32, [0u32; 3], [0u32; 3]);
+    call!(cudnnGetTensorNdDescriptor(
+        probabilities,
+        3,
+        &mut data_type,
+        &mut rank,
+        &mut sizes,
+        &mut strides
+    ))?;
+    if rank != 3 {
+        return Err(Status::INVALID_VALUE);
+    }
+    let count = count_labels(label_lengths.slice(sizes[1] as usize)?);
+    Ok((sizes[1], count.ok_or(Status::INVALID_VALUE)?))
+}
+
 export!(
+    /// A `float` fills half of its register, and the rest would make like descriptors differ.
+    fn cudnnSetDropoutDescriptor(
+        dropout: u64,
+        dnn: u64,
+        share: f32,
+        states: u64,
+        size: u64,
+        seed: u64,
+    ) {
+        call!(cudnnSetDropoutDescriptor(dropout, dnn, share.to_bits(), states, size, seed))
+    }
+
+    fn cudnnRestoreDropoutDescriptor(
+        dropout: u64,
+        dnn: u64,
+        share: f32,
+        states: u64,
+        size: u64,
+        seed: u64,
+    ) {
+        call!(cudnnRestoreDropoutDescriptor(dropout, dnn, share.to_bits(), states, size, seed))
+    }
+
+    fn cudnnGetCTCLossWorkspaceSize(
+        dnn: u64,
+        probabilities: u64,
+        gradients: u64,
+        labels: In<'_, i32>,
+        label_lengths: In<'_, i32>,
+        input_lengths: In<'_, i32>,
+        algorithm: u32,
+        loss: u64,
+        size: Out<'_, u64>,
+    ) {
+        let (batch, count) = ctc_sizes(probabilities, label_lengths)?;
+        call!(cudnnGetCTCLossWorkspaceSize(
+            dnn,
+            probabilities,
+            gradients,
+            labels,
+            label_lengths,
+            input_lengths,
+            algorithm,
+            loss,
+            size,
+            batch,
+            count
+        ))
+    }
+
+    fn cudnnCTCLoss(
+        dnn: u64,
+        probabilities_tensor: u64,
+        probabilities: u64,
+        labels: In<'_, i32>,
+        label_lengths: In<'_, i32>,
+        input_lengths: In<'_, i32>,
+        costs: u64,
+        gradients_tensor: u64,
+        gradients: u64,
+        algorithm: u32,
+        loss: u64,
+        workspace: u64,
+        workspace_size: u64,
+    ) {
+        let (batch, count) = ctc_sizes(probabilities_tensor, label_lengths)?;
+        call!(cudnnCTCLoss(
+            dnn,
+            probabilities_tensor,
+            probabilities,
+            labels,
+            label_lengths,
+            input_lengths,
+            costs,
+            gradients_tensor,
+            gradients,
+            algorithm,
+            loss,
+            workspace,
+            workspace_size,
+            batch,
+            count
+        ))
+    }
+
     fn cudnnSetStream(dnn: u64, stream: u64) {
         call!(cudnnSetStream(dnn, stream))?;
         state()?.known.cudnn.streams.insert(dnn, stream);
@@ -56,7 +159,9 @@ export!(
     }
 
     fn cudnnGetStream(dnn: u64, stream: Out<'_, u64>) {
-        stream.set(state()?.known.cudnn.streams.get(&dnn).copied().unwrap_or(0))
+        let state = state()?;
+        state.handles.get(dnn, Kind::Dnn)?;
+        stream.set(state.known.cudnn.streams.get(&dnn).copied().unwrap_or(0))
     }
 
     fn cudnnBackendCreateDescriptor(kind: u32, out: Out<'_, u64>) {

@@ -4,14 +4,27 @@ use std::sync::OnceLock;
 
 use dxpu_cuda_wire::{Library, Result, Status};
 
+use super::linked::is_linked;
 use crate::ffi::say;
 use crate::session::session;
 
 /// Each of `Library::MATHS`: its name, and the major version whose API is here.
 const LIBRARIES: [(&str, u64); 3] = [("cuBLAS", 13), ("cuBLASLt", 13), ("cuDNN", 9)];
+/// How the name of each one's file starts.
+const FILES: [&str; 3] = ["libcublas.so", "libcublasLt.so", "libcudnn.so"];
 
 fn dotted(version: u64) -> String {
     format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
+}
+
+/// Has the box load the libraries that the program is linked with, as its own loader would have, so
+/// that one that is missing or of another version is named at the start.
+pub(crate) fn open_linked() {
+    for (library, file) in Library::MATHS.into_iter().zip(FILES) {
+        if is_linked(file) {
+            let _ = open(library);
+        }
+    }
 }
 
 /// Has the box load a library, the first time. Returns its version, and that of its runtime.

@@ -1,7 +1,8 @@
-//! Enough of NVML to count and describe the device.
+//! Enough of NVML to count and describe the device, and to read its gauges.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
+use dxpu_cuda_wire::calls::Gauge;
 use dxpu_cuda_wire::layout::{Device, uuid_text};
 use dxpu_cuda_wire::{Result, Status};
 
@@ -10,6 +11,8 @@ use super::memory::cuMemGetInfo_v2;
 use crate::ffi::{Out, Text, value};
 
 const HANDLE: u64 = 0x0b00_0000_0000_0000;
+/// `NVML_ERROR_NOT_FOUND`.
+const NOT_FOUND: u32 = 6;
 
 fn described(handle: u64) -> Result<&'static Device> {
     if handle == HANDLE { device(0) } else { Err(Status::INVALID_VALUE) }
@@ -20,6 +23,13 @@ fn memory(handle: u64) -> Result<[u64; 3]> {
     let (total, mut free) = (described(handle)?.memory, 0);
     cuMemGetInfo_v2((&mut free).into(), Out::NULL)?;
     Ok([total, free, total.saturating_sub(free)])
+}
+
+fn read(handle: u64, gauge: Gauge, which: u32) -> Result<[u32; Gauge::SIZE / 4]> {
+    let mut reading = [0; _];
+    described(handle)?;
+    call!(ReadGauge(0, gauge as u32, which, &mut reading))?;
+    Ok(reading)
 }
 
 export!(
@@ -42,6 +52,13 @@ export!(
     #[also(nvmlDeviceGetHandleByPciBusId)]
     fn nvmlDeviceGetHandleByPciBusId_v2(bus_id: Text<'_>, out: Out<'_, u64>) {
         value(|found| cuDeviceGetByPCIBusId(found, bus_id)).and_then(|_| out.set(HANDLE))
+    }
+
+    fn nvmlDeviceGetHandleByUUID(uuid: Text<'_>, out: Out<'_, u64>) {
+        if uuid.text()?.to_bytes() != uuid_text(device(0)?.uuid).as_bytes() {
+            return Err(Status::from_library(NOT_FOUND));
+        }
+        out.set(HANDLE)
     }
 
     fn nvmlDeviceGetIndex(handle: u64, index: Out<'_, u32>) {
@@ -71,6 +88,28 @@ export!(
         out.set([out.get()?[0], total, 0, free, used])
     }
 
+    fn nvmlDeviceGetUtilizationRates(handle: u64, rates: Out<'_, u32>) {
+        rates.set_all(&read(handle, Gauge::Utilization, 0)?[..2])
+    }
+
+    fn nvmlDeviceGetTemperature(handle: u64, sensor: u32, degrees: Out<'_, u32>) {
+        degrees.set(read(handle, Gauge::Temperature, sensor)?[0])
+    }
+
+    fn nvmlDeviceGetPowerUsage(handle: u64, milliwatts: Out<'_, u32>) {
+        milliwatts.set(read(handle, Gauge::Power, 0)?[0])
+    }
+
+    fn nvmlDeviceGetClockInfo(handle: u64, clock: u32, megahertz: Out<'_, u32>) {
+        megahertz.set(read(handle, Gauge::Clock, clock)?[0])
+    }
+
+    fn nvmlSystemGetDriverVersion(out: Out<'_, u8>, room: u32) {
+        let reading = read(HANDLE, Gauge::DriverVersion, 0)?;
+        let text = CStr::from_bytes_until_nul(bytemuck::cast_slice(&reading));
+        out.set_text(text.map_err(|_| Status::UNKNOWN)?.to_bytes(), room as usize)
+    }
+
     /// The box's processes mean nothing on this host.
     #[also(nvmlDeviceGetComputeRunningProcesses_v2, nvmlDeviceGetComputeRunningProcesses_v3)]
     fn nvmlDeviceGetComputeRunningProcesses(handle: u64, count: Out<'_, u32>) {
@@ -89,6 +128,7 @@ extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
         0 => c"Success",
         2 => c"Invalid Argument",
         3 => c"Not Supported",
+        NOT_FOUND => c"Not Found",
         9 => c"Driver Not Loaded",
         15 => c"GPU is lost",
         _ => c"Unknown Error",

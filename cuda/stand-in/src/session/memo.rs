@@ -8,7 +8,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use dxpu_cuda_wire::{Call, Mode, Param};
+use dxpu_cuda_wire::{Call, Kind, Mode, Param, calls};
 
 /// The most answers kept. Past it, all are dropped and learnt again.
 const LIMIT: usize = 1 << 16;
@@ -19,6 +19,8 @@ struct Object {
     /// Each setting that was made, by opcode and key, in the order of their last change.
     settings: Vec<((u16, u64), u64)>,
     fingerprint: u64,
+    /// The dropout descriptor that a recurrent network's points to, which may be set again later.
+    dropout: u64,
 }
 
 #[derive(Default)]
@@ -27,18 +29,39 @@ pub(super) struct Memo {
     /// A handle that is not here is its own fingerprint. 0 stands for the context.
     objects: HashMap<u64, Object>,
     answers: HashMap<Vec<u8>, Vec<u8>>,
-    overwrites: u64,
+}
+
+/// The device address that a request puts in a matrix product's descriptor. It changes from step to
+/// step, and cuBLASLt's answers depend only on whether there is one, and on its alignment up to 256.
+fn address_set(call: &Call, request: &[u8], value: &[u8]) -> Option<u64> {
+    let sets_one = call.opcode == calls::cublasLtMatmulDescSetAttribute.opcode
+        && calls::is_matmul_address(setting(call, request));
+    value.try_into().ok().filter(|_| sets_one).map(u64::from_le_bytes)
+}
+
+/// Which of an object's settings a setter changes.
+fn setting(call: &Call, request: &[u8]) -> u64 {
+    call.fields(request).find(|(param, _)| *param == Param::Key).map_or(0, |(_, key)| key)
 }
 
 impl Memo {
+    fn fingerprint(&self, id: u64) -> u64 {
+        match self.objects.get(&id) {
+            Some(object) if object.dropout == 0 => object.fingerprint,
+            Some(object) => {
+                self.hasher.hash_one((object.fingerprint, self.fingerprint(object.dropout)))
+            }
+            None => id,
+        }
+    }
+
     /// The request, with fingerprints for handles. A setter's success does not depend on what its
     /// object was set to before, so there the object's origin stands for it.
     pub(super) fn key(&self, call: &Call, request: &[u8]) -> Vec<u8> {
         let (subject, sets) = (call.subject(request), call.mode != Mode::Get);
         let fingerprint = |id| match self.objects.get(&id) {
             Some(object) if sets && id == subject => object.origin,
-            Some(object) => object.fingerprint,
-            None => id,
+            _ => self.fingerprint(id),
         };
         let mut key = Vec::with_capacity(request.len() + 10);
         key.extend(call.opcode.to_le_bytes());
@@ -47,11 +70,16 @@ impl Memo {
             let word = match param {
                 Param::Handle(_) | Param::Maybe(_) if word != 0 => fingerprint(word),
                 Param::New(_) => 0,
+                Param::Filled(_) => (word != 0).into(),
                 _ => word,
             };
             key.extend(word.to_le_bytes());
         }
-        key.extend_from_slice(&request[call.params.len() * 8..]);
+        let arrays = &request[call.params.len() * 8..];
+        match address_set(call, request, arrays) {
+            Some(address) => key.extend([(address != 0).into(), address as u8]),
+            None => key.extend_from_slice(arrays),
+        }
         key
     }
 
@@ -68,14 +96,14 @@ impl Memo {
 
     /// Notes what a call that succeeded, or was posted, did to its objects.
     pub(super) fn note(&mut self, call: &Call, request: &[u8]) {
-        for (param, id) in call.fields(request) {
+        for (index, (param, id)) in call.fields(request).enumerate() {
             let origin = match param {
                 Param::New(kind) if kind.is_descriptor() => {
                     self.hasher.hash_one(self.key(call, request))
                 }
                 Param::Filled(_) if id != 0 => {
-                    self.overwrites += 1;
-                    self.hasher.hash_one(self.overwrites)
+                    // The call may leave some of it as it was.
+                    self.hasher.hash_one((self.fingerprint(id), self.key(call, request), index))
                 }
                 Param::Free(_) => {
                     self.objects.remove(&id);
@@ -83,12 +111,10 @@ impl Memo {
                 }
                 _ => continue,
             };
-            self.objects.insert(id, Object { origin, settings: Vec::new(), fingerprint: origin });
+            self.objects.insert(id, Object { origin, fingerprint: origin, ..Object::default() });
         }
         if matches!(call.mode, Mode::Set | Mode::Describe) {
-            let key = call.fields(request).find(|(param, _)| *param == Param::Key);
-            let (setting, subject) =
-                ((call.opcode, key.map_or(0, |(_, key)| key)), call.subject(request));
+            let (setting, subject) = ((call.opcode, setting(call, request)), call.subject(request));
             let value = self.hasher.hash_one(self.key(call, request));
             let object = self
                 .objects
@@ -97,14 +123,15 @@ impl Memo {
             object.settings.retain(|(other, _)| *other != setting);
             object.settings.push((setting, value));
             object.fingerprint = self.hasher.hash_one((object.origin, &object.settings));
+            let dropout =
+                call.fields(request).find(|(param, _)| *param == Param::Maybe(Kind::Dropout));
+            object.dropout = dropout.map_or(object.dropout, |(_, id)| id);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use dxpu_cuda_wire::calls;
-
     use super::*;
 
     /// The key of a question about a new tensor descriptor, after it was given these batch sizes.

@@ -43,7 +43,15 @@ pub(crate) fn session() -> Result<&'static Session> {
     if FORKED.load(Ordering::Relaxed) {
         return Err(Status::NOT_INITIALIZED);
     }
-    SESSION.get_or_init(Session::open).as_ref().map_err(|status| *status)
+    let mut first = false;
+    let opened = SESSION.get_or_init(|| {
+        first = true;
+        Session::open()
+    });
+    if first && opened.is_ok() {
+        api::maths::open_linked();
+    }
+    opened.as_ref().map_err(|status| *status)
 }
 
 /// The session, if it has been opened.
@@ -202,6 +210,10 @@ impl Session {
                 && !switched_off;
 
         let bytes = if let (Mode::Get, Some(answer)) = (mode, known) {
+            if call.params.iter().any(|param| matches!(param, Param::Filled(_))) {
+                stats::COMMANDS.fetch_add(1, Ordering::Relaxed);
+                self.link.post(call.opcode, 0, &request);
+            }
             answer.to_vec()
         } else if can_post {
             stats::COMMANDS.fetch_add(1, Ordering::Relaxed);

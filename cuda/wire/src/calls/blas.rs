@@ -3,6 +3,11 @@
 
 use crate::calls;
 
+/// Whether a `cublasLtMatmulDescAttributes_t` holds a device address: a bias, a scale and the like.
+pub const fn is_matmul_address(attribute: u64) -> bool {
+    matches!(attribute, 8 | 11 | 17..=21 | 23 | 24 | 36)
+}
+
 /// The bytes in a `cudaDataType` that can be a scalar's.
 const fn size_of_type(data_type: u128) -> u128 {
     match data_type {
@@ -13,11 +18,12 @@ const fn size_of_type(data_type: u128) -> u128 {
     }
 }
 
-/// The bytes in `cublasGemmEx`'s alpha and beta, by `cublasComputeType_t` and the type of C.
+/// The bytes in `cublasGemmEx`'s alpha and beta, by `cublasComputeType_t` and the type of C. Older
+/// programs give a `cudaDataType` for the first.
 const fn size_of_factor(compute: u128, c_type: u128) -> u128 {
     let real = match compute {
-        64 | 65 => 2,
-        70 | 71 | 79 => 8,
+        2 | 64 | 65 => 2,
+        1 | 5 | 70 | 71 | 79 => 8,
         _ => 4,
     };
     if matches!(c_type, 4 | 5) { 2 * real } else { real }
@@ -67,197 +73,6 @@ macro_rules! cublas_rows { ($then:ident) => { $then! { CUBLAS in Cublas:
     0x314 Post cublasDotEx(
         blas: Handle(Blas), n: Int, x: Long, x_type: Int, incx: Int, y: Long, y_type: Int,
         incy: Int, result: Answer(size_of_type(result_type)), result_type: Int, compute: Int,
-    );
-
-    0x320 Post cublasSgemm_v2(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(4), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(4), c: Long, ldc: Int,
-    );
-    0x321 Post cublasDgemm_v2(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(8), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(8), c: Long, ldc: Int,
-    );
-    0x322 Post cublasCgemm_v2(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(8), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(8), c: Long, ldc: Int,
-    );
-    0x323 Post cublasZgemm_v2(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(16), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(16), c: Long, ldc: Int,
-    );
-    0x324 Post cublasSgemmBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(4), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(4), c: Long, ldc: Int, batch: Int,
-    );
-    0x325 Post cublasDgemmBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(8), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(8), c: Long, ldc: Int, batch: Int,
-    );
-    0x326 Post cublasCgemmBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(8), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(8), c: Long, ldc: Int, batch: Int,
-    );
-    0x327 Post cublasZgemmBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(16), a: Long,
-        lda: Int, b: Long, ldb: Int, beta: Scalar(16), c: Long, ldc: Int, batch: Int,
-    );
-    0x328 Post cublasSgemmStridedBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(4), a: Long,
-        lda: Int, sa: Long, b: Long, ldb: Int, sb: Long, beta: Scalar(4), c: Long, ldc: Int,
-        sc: Long, batch: Int,
-    );
-    0x329 Post cublasDgemmStridedBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(8), a: Long,
-        lda: Int, sa: Long, b: Long, ldb: Int, sb: Long, beta: Scalar(8), c: Long, ldc: Int,
-        sc: Long, batch: Int,
-    );
-    0x32a Post cublasCgemmStridedBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(8), a: Long,
-        lda: Int, sa: Long, b: Long, ldb: Int, sb: Long, beta: Scalar(8), c: Long, ldc: Int,
-        sc: Long, batch: Int,
-    );
-    0x32b Post cublasZgemmStridedBatched(
-        blas: Handle(Blas), ta: Int, tb: Int, m: Int, n: Int, k: Int, alpha: Scalar(16), a: Long,
-        lda: Int, sa: Long, b: Long, ldb: Int, sb: Long, beta: Scalar(16), c: Long, ldc: Int,
-        sc: Long, batch: Int,
-    );
-    0x32c Post cublasSgemv_v2(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, alpha: Scalar(4), a: Long, lda: Int, x: Long,
-        incx: Int, beta: Scalar(4), y: Long, incy: Int,
-    );
-    0x32d Post cublasDgemv_v2(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, alpha: Scalar(8), a: Long, lda: Int, x: Long,
-        incx: Int, beta: Scalar(8), y: Long, incy: Int,
-    );
-    0x32e Post cublasCgemv_v2(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, alpha: Scalar(8), a: Long, lda: Int, x: Long,
-        incx: Int, beta: Scalar(8), y: Long, incy: Int,
-    );
-    0x32f Post cublasZgemv_v2(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, alpha: Scalar(16), a: Long, lda: Int, x: Long,
-        incx: Int, beta: Scalar(16), y: Long, incy: Int,
-    );
-    0x330 Post cublasStrsm_v2(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(4), a: Long, lda: Int, b: Long, ldb: Int,
-    );
-    0x331 Post cublasDtrsm_v2(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(8), a: Long, lda: Int, b: Long, ldb: Int,
-    );
-    0x332 Post cublasCtrsm_v2(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(8), a: Long, lda: Int, b: Long, ldb: Int,
-    );
-    0x333 Post cublasZtrsm_v2(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(16), a: Long, lda: Int, b: Long, ldb: Int,
-    );
-    0x334 Post cublasStrsmBatched(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(4), a: Long, lda: Int, b: Long, ldb: Int, batch: Int,
-    );
-    0x335 Post cublasDtrsmBatched(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(8), a: Long, lda: Int, b: Long, ldb: Int, batch: Int,
-    );
-    0x336 Post cublasCtrsmBatched(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(8), a: Long, lda: Int, b: Long, ldb: Int, batch: Int,
-    );
-    0x337 Post cublasZtrsmBatched(
-        blas: Handle(Blas), side: Int, fill: Int, ta: Int, diag: Int, m: Int, n: Int,
-        alpha: Scalar(16), a: Long, lda: Int, b: Long, ldb: Int, batch: Int,
-    );
-    0x338 Post cublasSaxpy_v2(
-        blas: Handle(Blas), n: Int, alpha: Scalar(4), x: Long, incx: Int, y: Long, incy: Int,
-    );
-    0x339 Post cublasDaxpy_v2(
-        blas: Handle(Blas), n: Int, alpha: Scalar(8), x: Long, incx: Int, y: Long, incy: Int,
-    );
-    0x33a Post cublasCaxpy_v2(
-        blas: Handle(Blas), n: Int, alpha: Scalar(8), x: Long, incx: Int, y: Long, incy: Int,
-    );
-    0x33b Post cublasZaxpy_v2(
-        blas: Handle(Blas), n: Int, alpha: Scalar(16), x: Long, incx: Int, y: Long, incy: Int,
-    );
-    0x33c Post cublasSscal_v2(blas: Handle(Blas), n: Int, alpha: Scalar(4), x: Long, incx: Int);
-    0x33d Post cublasDscal_v2(blas: Handle(Blas), n: Int, alpha: Scalar(8), x: Long, incx: Int);
-    0x33e Post cublasCscal_v2(blas: Handle(Blas), n: Int, alpha: Scalar(8), x: Long, incx: Int);
-    0x33f Post cublasZscal_v2(blas: Handle(Blas), n: Int, alpha: Scalar(16), x: Long, incx: Int);
-    0x340 Post cublasSgetrfBatched(
-        blas: Handle(Blas), n: Int, a: Long, lda: Int, pivots: Long, info: Long, batch: Int,
-    );
-    0x341 Post cublasDgetrfBatched(
-        blas: Handle(Blas), n: Int, a: Long, lda: Int, pivots: Long, info: Long, batch: Int,
-    );
-    0x342 Post cublasCgetrfBatched(
-        blas: Handle(Blas), n: Int, a: Long, lda: Int, pivots: Long, info: Long, batch: Int,
-    );
-    0x343 Post cublasZgetrfBatched(
-        blas: Handle(Blas), n: Int, a: Long, lda: Int, pivots: Long, info: Long, batch: Int,
-    );
-    0x344 Wait cublasSgetrsBatched(
-        blas: Handle(Blas), ta: Int, n: Int, nrhs: Int, a: Long, lda: Int, pivots: Long, b: Long,
-        ldb: Int, info: Out(4), batch: Int,
-    );
-    0x345 Wait cublasDgetrsBatched(
-        blas: Handle(Blas), ta: Int, n: Int, nrhs: Int, a: Long, lda: Int, pivots: Long, b: Long,
-        ldb: Int, info: Out(4), batch: Int,
-    );
-    0x346 Wait cublasCgetrsBatched(
-        blas: Handle(Blas), ta: Int, n: Int, nrhs: Int, a: Long, lda: Int, pivots: Long, b: Long,
-        ldb: Int, info: Out(4), batch: Int,
-    );
-    0x347 Wait cublasZgetrsBatched(
-        blas: Handle(Blas), ta: Int, n: Int, nrhs: Int, a: Long, lda: Int, pivots: Long, b: Long,
-        ldb: Int, info: Out(4), batch: Int,
-    );
-    0x348 Wait cublasSgeqrfBatched(
-        blas: Handle(Blas), m: Int, n: Int, a: Long, lda: Int, tau: Long, info: Out(4), batch: Int,
-    );
-    0x349 Wait cublasDgeqrfBatched(
-        blas: Handle(Blas), m: Int, n: Int, a: Long, lda: Int, tau: Long, info: Out(4), batch: Int,
-    );
-    0x34a Wait cublasCgeqrfBatched(
-        blas: Handle(Blas), m: Int, n: Int, a: Long, lda: Int, tau: Long, info: Out(4), batch: Int,
-    );
-    0x34b Wait cublasZgeqrfBatched(
-        blas: Handle(Blas), m: Int, n: Int, a: Long, lda: Int, tau: Long, info: Out(4), batch: Int,
-    );
-    0x34c Wait cublasSgelsBatched(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, nrhs: Int, a: Long, lda: Int, c: Long,
-        ldc: Int, info: Out(4), infos: Long, batch: Int,
-    );
-    0x34d Wait cublasDgelsBatched(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, nrhs: Int, a: Long, lda: Int, c: Long,
-        ldc: Int, info: Out(4), infos: Long, batch: Int,
-    );
-    0x34e Wait cublasCgelsBatched(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, nrhs: Int, a: Long, lda: Int, c: Long,
-        ldc: Int, info: Out(4), infos: Long, batch: Int,
-    );
-    0x34f Wait cublasZgelsBatched(
-        blas: Handle(Blas), ta: Int, m: Int, n: Int, nrhs: Int, a: Long, lda: Int, c: Long,
-        ldc: Int, info: Out(4), infos: Long, batch: Int,
-    );
-    0x350 Post cublasSdot_v2(
-        blas: Handle(Blas), n: Int, x: Long, incx: Int, y: Long, incy: Int, result: Answer(4),
-    );
-    0x351 Post cublasDdot_v2(
-        blas: Handle(Blas), n: Int, x: Long, incx: Int, y: Long, incy: Int, result: Answer(8),
-    );
-    0x352 Post cublasCdotu_v2(
-        blas: Handle(Blas), n: Int, x: Long, incx: Int, y: Long, incy: Int, result: Answer(8),
-    );
-    0x353 Post cublasCdotc_v2(
-        blas: Handle(Blas), n: Int, x: Long, incx: Int, y: Long, incy: Int, result: Answer(8),
-    );
-    0x354 Post cublasZdotu_v2(
-        blas: Handle(Blas), n: Int, x: Long, incx: Int, y: Long, incy: Int, result: Answer(16),
-    );
-    0x355 Post cublasZdotc_v2(
-        blas: Handle(Blas), n: Int, x: Long, incx: Int, y: Long, incy: Int, result: Answer(16),
     );
 }}}
 cublas_rows!(calls);

@@ -7,6 +7,11 @@ pub const DNN_TYPE_HANDLE: u32 = 0;
 /// That of a back-end descriptor.
 pub const DNN_TYPE_DESCRIPTOR: u32 = 15;
 
+/// How many labels a CTC loss has in all, or `None` for lengths that cannot be right.
+pub fn count_labels(lengths: &[i32]) -> Option<u32> {
+    lengths.iter().try_fold(0u32, |sum, &length| sum.checked_add(length.try_into().ok()?))
+}
+
 /// The bytes in one element of a back-end attribute, by its `cudnnBackendAttributeType_t`.
 pub const fn size_of_attribute(attribute_type: u128) -> u128 {
     match attribute_type {
@@ -105,14 +110,6 @@ macro_rules! cudnn_rows { ($then:ident) => { $then! { CUDNN in Cudnn:
     0x530 Post cudnnCreateDropoutDescriptor(dropout: New(Dropout));
     0x531 Post cudnnDestroyDropoutDescriptor(dropout: Free(Dropout));
     0x532 Get cudnnDropoutGetStatesSize(dnn: Handle(Dnn), size: Out(8));
-    0x533 Describe cudnnSetDropoutDescriptor(
-        dropout: Handle(Dropout), dnn: Handle(Dnn), share: Real, states: Long, size: Long,
-        seed: Long,
-    );
-    0x534 Describe cudnnRestoreDropoutDescriptor(
-        dropout: Handle(Dropout), dnn: Handle(Dnn), share: Real, states: Long, size: Long,
-        seed: Long,
-    );
 
     0x540 Post cudnnCreateRNNDescriptor(rnn: New(Rnn));
     0x541 Post cudnnDestroyRNNDescriptor(rnn: Free(Rnn));
@@ -132,7 +129,7 @@ macro_rules! cudnn_rows { ($then:ident) => { $then! { CUDNN in Cudnn:
         dnn: Handle(Dnn), rnn: Handle(Rnn), mode: Int, x: Handle(RnnData),
         workspace: MaybeOut(8), reserve: MaybeOut(8),
     );
-    0x548 Wait cudnnGetRNNWeightParams(
+    0x548 Get cudnnGetRNNWeightParams(
         dnn: Handle(Dnn), rnn: Handle(Rnn), layer: Int, size: Long, weights: Long, gate: Int,
         matrix_tensor: Filled(Tensor), matrix: MaybeOut(8), bias_tensor: Filled(Tensor),
         bias: MaybeOut(8),
@@ -198,10 +195,34 @@ macro_rules! cudnn_rows { ($then:ident) => { $then! { CUDNN in Cudnn:
         label_lengths: Long, input_lengths: Long, costs: Long,
         gradients_tensor: Maybe(Tensor), gradients: Long, workspace_size: Long, workspace: Long,
     );
+    0x565 Describe cudnnSetCTCLossDescriptorEx(
+        loss: Handle(CtcLoss), data_type: Int, normalisation: Int, nans: Int,
+    );
 }}}
 cudnn_rows!(calls);
 
 calls! { CUDNN_BY_HAND in Cudnn:
+    0x533 Describe cudnnSetDropoutDescriptor(
+        dropout: Handle(Dropout), dnn: Handle(Dnn), share: Real, states: Long, size: Long,
+        seed: Long,
+    );
+    0x534 Describe cudnnRestoreDropoutDescriptor(
+        dropout: Handle(Dropout), dnn: Handle(Dnn), share: Real, states: Long, size: Long,
+        seed: Long,
+    );
+    /// The C function lacks the last two parameters, which the box checks against the others.
+    0x566 Wait cudnnGetCTCLossWorkspaceSize(
+        dnn: Handle(Dnn), probabilities: Handle(Tensor), gradients: Maybe(Tensor),
+        labels: In(count * 4), label_lengths: In(batch * 4), input_lengths: In(batch * 4),
+        algorithm: Int, loss: Handle(CtcLoss), size: Out(8), batch: Int, count: Int,
+    );
+    /// Likewise.
+    0x567 Post cudnnCTCLoss(
+        dnn: Handle(Dnn), probabilities_tensor: Handle(Tensor), probabilities: Long,
+        labels: In(count * 4), label_lengths: In(batch * 4), input_lengths: In(batch * 4),
+        costs: Long, gradients_tensor: Maybe(Tensor), gradients: Long, algorithm: Int,
+        loss: Handle(CtcLoss), workspace: Long, workspace_size: Long, batch: Int, count: Int,
+    );
     0x580 Post cudnnSetStream(dnn: Handle(Dnn), stream: Handle(Stream));
     0x581 Wait cudnnBackendCreateDescriptor(kind: Int, descriptor: New(Backend));
     0x582 Post cudnnBackendDestroyDescriptor(descriptor: Free(Backend));

@@ -1,12 +1,16 @@
 //! The table of calls. Opcodes below 0x100 belong to the accelerator function itself.
 
 mod blas;
+mod blas_families;
 mod dnn;
+mod nvml;
 
 use std::sync::LazyLock;
 
 pub use blas::*;
+pub use blas_families::*;
 pub use dnn::*;
+pub use nvml::*;
 
 use crate::layout::{Copy3d, LaunchAttribute, MemsetNode, Shape, Transfer};
 use crate::{Call, calls};
@@ -31,10 +35,21 @@ pub fn find(opcode: u16) -> Option<&'static Call> {
 
 /// Every row.
 pub fn all() -> impl Iterator<Item = &'static Call> {
-    [EXECUTOR, DRIVER, CUBLAS, CUBLAS_LT, CUBLAS_BY_HAND, CUDNN, CUDNN_BY_HAND, BACKEND]
-        .into_iter()
-        .flatten()
-        .copied()
+    [
+        EXECUTOR,
+        DRIVER,
+        CUBLAS,
+        CUBLAS_FAMILIES,
+        NVML,
+        CUBLAS_LT,
+        CUBLAS_BY_HAND,
+        CUDNN,
+        CUDNN_BY_HAND,
+        BACKEND,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }
 
 const fn size<T>() -> u128 {

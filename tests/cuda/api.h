@@ -11,13 +11,16 @@
 
 typedef struct handle *handle;
 typedef struct { unsigned x, y, z; } dim3;
+typedef struct { size_t width, height, depth; } extent;
+typedef struct { char *address; size_t pitch, width, height; } pitched;
+typedef struct { const void *function; dim3 grid, block; unsigned shared; void **each, **extra; } kernel_node;
 
 enum { HOST_TO_HOST, IN, OUT, ON_DEVICE, EITHER_WAY };
 enum {
     INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONFIGURATION = 9,
     INVALID_PITCH = 12, UNAVAILABLE = 46, INVALID_DEVICE = 101, INVALID_HANDLE = 400,
     NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712,
-    NOT_SUPPORTED = 801,
+    NOT_PERMITTED = 800, NOT_SUPPORTED = 801, CAPTURE_IMPLICIT = 906,
 };
 
 #if !defined STUB || defined RUNTIME
@@ -27,9 +30,14 @@ API(cudaRuntimeGetVersion, int *)
 API(cudaGetDeviceProperties, void *, int)
 API(cudaGetDeviceProperties_v2, void *, int)
 API(cudaDeviceSynchronize, void)
+API(cudaSetDeviceFlags, unsigned)
+API(cudaDeviceSetLimit, int, size_t)
 API(cudaDeviceReset, void)
 API(cudaGetLastError, void)
 API(cudaMalloc, void *, size_t)
+API(cudaMallocAsync, void *, size_t, handle)
+API(cudaFreeAsync, void *, handle)
+API(cudaHostAlloc, void *, size_t, unsigned)
 API(cudaMallocPitch, void *, size_t *, size_t, size_t)
 API(cudaMallocHost, void *, size_t)
 API(cudaMallocManaged, void *, size_t, unsigned)
@@ -45,8 +53,11 @@ API(cudaMemcpy2D, void *, size_t, const void *, size_t, size_t, size_t, int)
 API(cudaMemcpyFromSymbol, void *, const void *, size_t, size_t, int)
 API(cudaMemcpyToSymbol, const void *, const void *, size_t, size_t, int)
 API(cudaMemset, void *, int, size_t)
+API(cudaMemset3D, pitched, int, extent)
 API(cudaMemsetAsync, void *, int, size_t, handle)
 API(cudaStreamCreate, handle *)
+API(cudaStreamCreateWithFlags, handle *, unsigned)
+API(cudaStreamAddCallback, handle, void (*)(handle, int, void *), void *, unsigned)
 API(cudaStreamDestroy, handle)
 API(cudaStreamQuery, handle)
 API(cudaStreamSynchronize, handle)
@@ -60,9 +71,14 @@ API(cudaEventRecord, handle, handle)
 API(cudaEventQuery, handle)
 API(cudaEventSynchronize, handle)
 API(cudaEventElapsedTime, float *, handle, handle)
+API(cudaGraphCreate, handle *, unsigned)
+API(cudaGraphAddKernelNode, handle *, handle, const handle *, size_t, const kernel_node *)
+API(cudaGraphKernelNodeGetParams, handle, kernel_node *)
 API(cudaGraphInstantiate, handle *, handle, unsigned long long)
 API(cudaGraphLaunch, handle, handle)
 API(cudaLaunchKernel, const void *, dim3, dim3, void **, size_t, handle)
+API(__cudaPushCallConfiguration, dim3, dim3, size_t, handle)
+API(__cudaPopCallConfiguration, dim3 *, dim3 *, size_t *, handle *)
 API(__cudaRegisterFunction, void *, const void *, const char *, const char *)
 API(__cudaRegisterVar, void *, const void *, const char *, const char *)
 #ifdef STUB
@@ -86,6 +102,10 @@ API(cuMemcpyDtoH_v2, void *, const void *, size_t)
 API(cuMemcpyDtoH_v2_ptds, void *, const void *, size_t)
 API(cuMemsetD16_v2, void *, unsigned short, size_t)
 API(cuMemsetD2D32_v2, void *, size_t, unsigned, size_t, size_t)
+API(cuLinkCreate_v2, unsigned, int *, void **, handle *)
+API(cuLinkAddData_v2, handle, int, const void *, size_t, const char *, unsigned, int *, void **)
+API(cuLinkComplete, handle, void *, size_t *)
+API(cuLibraryLoadData, handle *, const void *, int *, void **, unsigned, int *, void **, unsigned)
 API(cuModuleLoadData, handle *, const void *)
 API(cuModuleGetFunction, handle *, handle, const char *)
 API(cuLaunchKernel, handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,

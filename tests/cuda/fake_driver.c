@@ -8,7 +8,8 @@
 #define SUCCEEDS(name) int name() { return 0; }
 #define WAITS(name) int name() { return fault; }
 
-static int fault, endless;
+static int fault, endless, greetings;
+static size_t pooled;
 static unsigned total;
 static struct { char *start; size_t size; } blocks[64] = {{(char *)&total, sizeof total}};
 static struct kernel { const char *name; size_t count, params[3][2]; } kernels[] = {
@@ -20,13 +21,20 @@ static struct kernel { const char *name; size_t count, params[3][2]; } kernels[]
 SUCCEEDS(cuInit) SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuCtxGetStreamPriorityRange)
 SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2) SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuEventElapsedTime)
-WAITS(cuStreamQuery) WAITS(cuStreamSynchronize) WAITS(cuEventQuery)
-WAITS(cuEventRecordWithFlags) WAITS(cuMemGetInfo_v2) WAITS(cuDevicePrimaryCtxReset_v2)
+SUCCEEDS(cuLaunchHostFunc) SUCCEEDS(cuGraphCreate) SUCCEEDS(cuLinkDestroy)
+WAITS(cuStreamQuery) WAITS(cuEventQuery)
+WAITS(cuEventRecordWithFlags) WAITS(cuEventDestroy_v2) WAITS(cuDevicePrimaryCtxReset_v2)
 
-int cuCtxSynchronize(void) {
+// Only a wait prints what kernels printed.
+int cuStreamSynchronize(void) {
     while (endless) pause();
+    for (; greetings; greetings--) printf("hi\n");
     return fault;
 }
+
+int cuCtxSynchronize(void) { return cuStreamSynchronize(); }
+int cuMemGetInfo_v2(size_t *free, size_t *all) { return *all = 1 << 30, *free = *all - pooled, fault; }
+int cuMemAllocAsync(size_t *address, size_t size) { return *address = 4096, pooled += size, 0; }
 
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int *count) { return *count = 1, 0; }
@@ -83,10 +91,38 @@ int cuFuncGetParamInfo(struct kernel *kernel, size_t index, size_t *offset, size
 int cuLaunchKernel(struct kernel *kernel, int blocks, int gy, int gz, int threads, int by, int bz,
                    int shared, void *stream, void **params) {
     if (!strcmp(kernel->name, "hang")) return endless = 1, 0;
-    if (kernel->count == 0) return printf("hi\n"), 0;
+    if (kernel->count == 0) return greetings++, 0;
     unsigned *to = *(unsigned **)params[1];
     if (!to) return fault = 700, 0;
     *to += blocks * threads * (*(uint8_t *)params[0] + *(unsigned *)params[2]);
     total += blocks * threads;
     return 0;
 }
+
+// The one kernel node, which must be of `add`.
+static uint64_t values[3];
+static struct node { struct kernel *kernel; int shape[7]; void **each; } node;
+
+int cuGraphAddKernelNode_v2(void **made, void *graph, void *after, size_t count, struct node *given) {
+    static void *each[] = {values, values + 1, values + 2};
+    for (int at = 0; at < 3; at++) memcpy(each[at], given->each[at], given->kernel->params[at][1]);
+    return node = *given, node.each = each, *made = &node, 0;
+}
+
+int cuGraphKernelNodeGetParams_v2(struct node *node, struct node *out) { return *out = *node, 0; }
+
+// The linker gives back its last input, if that is PTX.
+static const char *input;
+static char *error_log;
+
+int cuLinkCreate_v2(int count, int *keys, char **values) {
+    while (count--)
+        if (keys[count] == 5) error_log = values[count];
+    return 0;
+}
+
+int cuLinkAddData_v2(void *link, int kind, const char *data) {
+    return input = data, *data == '.' ? 0 : (strcpy(error_log, "not PTX"), 218);
+}
+
+int cuLinkComplete(void *link, const char **out, size_t *size) { return *out = input, *size = strlen(input) + 1, 0; }

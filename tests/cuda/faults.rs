@@ -18,8 +18,10 @@ fn a_program_that_dies_leaves_the_next_all_the_memory_and_none_of_its_data() {
 }
 
 #[test]
-fn neither_a_kernels_fault_nor_an_endless_kernel_harms_the_next_program() {
-    let script = "./kernels fault && ./kernels leaves_a_kernel_running && ./kernels launches";
+fn no_fault_endless_kernel_or_pooled_memory_is_left_to_the_next_program() {
+    let script =
+        "for case in fault leaves_a_kernel_running leaves_pooled_memory leaves_pooled_memory
+        do ./kernels $case || exit; done";
     for transport in ["shm", "udp"] {
         succeeds(run(&format!("--executor cuda --transport {transport} -- sh -c")).arg(script));
     }

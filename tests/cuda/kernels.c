@@ -1,4 +1,6 @@
 // Launches. The kernels are real PTX, which fake_driver.c also knows by name.
+#include <unistd.h>
+
 #include "check.h"
 
 #define PTX \
@@ -32,7 +34,12 @@ __attribute__((constructor)) static void register_as_nvcc_does(void) {
 static int launch(char *to, dim3 block) {
     unsigned char small = 3;
     unsigned large = 1000;
-    return cudaLaunchKernel(&add, ONE, block, (void *[]){&small, &to, &large}, 0, 0);
+    dim3 grid;
+    size_t shared;
+    handle stream;
+    OK(__cudaPushCallConfiguration(ONE, block, 0, 0));
+    OK(__cudaPopCallConfiguration(&grid, &block, &shared, &stream));
+    return cudaLaunchKernel(&add, grid, block, (void *[]){&small, &to, &large}, shared, stream);
 }
 
 static unsigned read_word(char *device) {
@@ -41,7 +48,10 @@ static unsigned read_word(char *device) {
     return word;
 }
 
+static void launch_late(void) { OK(launch(on_device(4), ONE)); }
+
 static void launches(void) {
+    atexit(launch_late);
     char *sum = on_device(4);
     unsigned count = 7;
     OK(cudaMemset(sum, 0, 4));
@@ -55,22 +65,75 @@ static void launches(void) {
     printf("before\n");
     OK(cudaLaunchKernel(&greet, ONE, ONE, 0, 0, 0));
     OK(cudaDeviceSynchronize());
+    printf("between\n");
+    OK(cudaLaunchKernel(&greet, ONE, ONE, 0, 0, 0));
+    read_word(sum);
     printf("after\n");
 }
+
+static _Atomic int told;
+
+static void tell(handle stream, int status, void *unused) { (void)stream, (void)unused, told = status; }
 
 // The fault surfaces at the next wait, and stays.
 static void fault(void) {
     static char host[1 << 20];
     char *sum = on_device(sizeof host);
     OK(launch(0, ONE));
+    OK(cudaStreamAddCallback(0, tell, 0, 0));
     IS(cudaMemcpy(host, sum, sizeof host, OUT), ILLEGAL_ADDRESS);
     IS(cudaDeviceSynchronize(), ILLEGAL_ADDRESS);
     IS(cudaMalloc(&sum, 4), ILLEGAL_ADDRESS);
+    while (!told) usleep(1000);
+    IS(told, ILLEGAL_ADDRESS);
 }
 
 static void leaves_a_kernel_running(void) {
     OK(cudaLaunchKernel(&hang, ONE, ONE, 0, 0, 0));
     on_device(4);
+}
+
+// Such memory belongs to no context, so the next program must find that it has gone too.
+static void leaves_pooled_memory(void) {
+    size_t free, total;
+    char *memory;
+    OK(cudaMemGetInfo(&free, &total));
+    IS(free > total / 2, 1);
+    OK(cudaMallocAsync(&memory, total / 2, 0));
+}
+
+static void reads_a_node(void) {
+    unsigned char small = 3;
+    unsigned large = 1000;
+    char *to = on_device(4);
+    handle graph, node;
+    kernel_node given = {&add, ONE, {7, 1, 1}, 0, (void *[]){&small, &to, &large}, 0}, found;
+    OK(cudaGraphCreate(&graph, 0));
+    OK(cudaGraphAddKernelNode(&node, graph, 0, 0, &given));
+    OK(cudaGraphKernelNodeGetParams(node, &found));
+    IS(found.function == &add && found.block.x == 7, 1);
+    IS(*(char *)found.each[0] == 3 && *(char **)found.each[1] == to && *(unsigned *)found.each[2] == 1000, 1);
+}
+
+// Links a library, which outlives the context that was current.
+static void links(void) {
+    handle context, link, library, kernel;
+    char log[100] = "", *image;
+    void *values[] = {log, (void *)sizeof log};
+    size_t size;
+    OK(cuInit(0));
+    OK(cuCtxCreate_v2(&context, 0, 0));
+    OK(cuLinkCreate_v2(2, (int[]){5, 6}, values, &link));
+    OK(cuLinkAddData_v2(link, 1, PTX, sizeof PTX, "kernels", 0, 0, 0));
+    OK(cuLinkComplete(link, &image, &size));
+    OK(cuLibraryLoadData(&library, image, 0, 0, 0, 0, 0, 0));
+    OK(cuCtxDestroy_v2(context));
+    OK(cuModuleGetFunction(&kernel, library, "add"));
+
+    values[1] = (void *)sizeof log;
+    OK(cuLinkAddData_v2(link, 1, "nonsense", 8, "more", 0, 0, 0));
+    IS(cuLinkComplete(link, &image, &size), 218);
+    IS(strlen(log) > 0, 1);
 }
 
 // A module large enough for the box to keep, launched with its arguments in one buffer.
@@ -88,4 +151,5 @@ static void large_module(void) {
     IS(read_word(packed.to), 63);
 }
 
-MAIN(CASE(launches), CASE(fault), CASE(leaves_a_kernel_running), CASE(large_module))
+MAIN(CASE(launches), CASE(fault), CASE(leaves_a_kernel_running), CASE(leaves_pooled_memory),
+     CASE(reads_a_node), CASE(links), CASE(large_module))

@@ -34,6 +34,7 @@ fn recipes() -> Vec<(String, &'static str, String)> {
         stub("libnvidia-ml.so.1", "maths.h", "NVML", false),
         ("memory12".into(), "memory.c", linked(12, "")),
         ("memory".into(), "memory.c", linked(13, " -O1")),
+        ("streams".into(), "streams.c", linked(13, "")),
         ("kernels".into(), "kernels.c", linked(13, "")),
         (
             "maths".into(),

@@ -1,6 +1,5 @@
 // All that needs no kernel.
 #include <pthread.h>
-#include <stdatomic.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -73,35 +72,13 @@ static void rows(void) {
     IS(cudaMemcpy2D(back, 8, device, pitch, 9, 2, OUT), INVALID_PITCH);
 }
 
-static atomic_int gate;
-
-static void hold_then_write(void *byte) {
-    while (!gate) usleep(100);
-    *(char *)byte = 77;
-}
-
-// Nothing behind a host function happens until it returns, and then sees what it wrote.
-static void order(void) {
-    handle stream = new_stream(), other = new_stream(), event;
-    char *host = pinned(3 * MB), *device = on_device(2 * MB);
-    scramble(host, 3 * MB);
-    host[0] = 0;
-    OK(cudaEventCreate(&event));
-    OK(cudaLaunchHostFunc(stream, hold_then_write, host));
-    OK(cudaMemcpyAsync(device, host, MB, IN, stream));
-    OK(cudaMemcpyAsync(host + MB, device, MB, OUT, stream));
-    OK(cudaEventRecord(event, stream));
-    OK(cudaStreamWaitEvent(other, event, 0));
-    OK(cudaMemcpyAsync(device + MB, host + MB, MB, IN, other));
-    OK(cudaMemcpyAsync(host + 2 * MB, device + MB, MB, OUT, other));
-    IS(cudaEventQuery(event), NOT_READY);
-    IS(cudaStreamQuery(other), NOT_READY);
-    gate = 1;
-    OK(cudaEventSynchronize(event));
-    OK(memcmp(host + MB, host, MB));
-    OK(cudaStreamSynchronize(other));
-    IS(host[2 * MB], 77);
-    OK(memcmp(host + 2 * MB, host, MB));
+static void slices(void) {
+    static char host[4][5][6];
+    pitched device = {on_device(sizeof host), 6, 6, 5};
+    OK(cudaMemset3D(device, 1, (extent){6, 5, 4}));
+    OK(cudaMemset3D(device, 2, (extent){3, 2, 3}));
+    OK(cudaMemcpy(host, device.address, sizeof host, OUT));
+    for (int at = 0; at < 120; at++) IS(host[at / 30][at / 6 % 5][at % 6], 1 + (at < 90 && at % 30 < 12 && at % 6 < 3));
 }
 
 static void count_launch(void *launches) { ++*(int *)launches; }
@@ -171,12 +148,25 @@ static void mistakes(void) {
     IS(cudaMemcpy(0, device, 16, OUT), INVALID_VALUE);
     IS(cudaMemset(device, 0, SIZE_MAX), INVALID_VALUE);
     IS(cudaFree(device + 1), INVALID_VALUE);
+    IS(cudaHostAlloc(&huge, 8, 0x80), INVALID_VALUE);
+    IS(cudaHostRegister(host, 8, 0x80), INVALID_VALUE);
+    IS(cudaSetDeviceFlags(3), INVALID_VALUE);
     OK(cudaStreamDestroy(stream));
+    IS(cudaFreeAsync(device, stream), INVALID_HANDLE);
     IS(cudaStreamSynchronize(stream), INVALID_HANDLE);
     IS(cudaEventRecord((handle)host, 0), INVALID_HANDLE);
     OK(cudaFree(device));
     IS(cudaFree(device), INVALID_VALUE);
     OK(cudaDeviceSynchronize());
+}
+
+static void reset(void) {
+    static char host[4096];
+    char *device = on_device(1);
+    OK(cudaHostRegister(host, sizeof host, 0));
+    OK(cudaDeviceReset());
+    OK(cudaHostRegister(host, sizeof host, 0));
+    IS(cudaFree(device), INVALID_VALUE);
 }
 
 static void driver(void) {
@@ -194,6 +184,8 @@ static void driver(void) {
     IS(function == (void *)cuMemcpyDtoH_v2_ptds, 1);
     OK(cuGetProcAddress_v2("cuNoSuchThing", &function, 12000, 0, &why));
     IS(function == 0 && why == 1, 1);
+    OK(cuGetProcAddress_v2("cudaMalloc", &function, 12000, 0, &why));
+    IS(function == 0, 1);
     OK(cuGetErrorName(ILLEGAL_ADDRESS, &name));
     OK(strcmp(name, "CUDA_ERROR_ILLEGAL_ADDRESS"));
     OK(cuCtxDestroy_v2(context));
@@ -204,6 +196,7 @@ static void refusals(void) {
     handle module, kernel;
     void *memory;
     for (int twice = 0; twice < 2; twice++) IS(cudaMallocManaged(&memory, 8, 1), NOT_SUPPORTED);
+    IS(cudaDeviceSetLimit(0, 4096), NOT_SUPPORTED);
     IS(cuGetExportTable(&memory, "0123456789abcdef"), NOT_SUPPORTED);
     OK(cuModuleLoadData(&module, ".version 7.0"));
     OK(cuModuleGetFunction(&kernel, module, "kernel"));
@@ -252,7 +245,7 @@ static void chatter(void) {
     OK(cudaDeviceSynchronize());
 }
 
-MAIN(CASE(properties), CASE(copies), CASE(rows), CASE(order), CASE(graph), CASE(threads),
-     CASE(forks), CASE(mistakes), CASE(driver), CASE(refusals), CASE(tenant), CASE(killed),
+MAIN(CASE(properties), CASE(copies), CASE(rows), CASE(slices), CASE(graph), CASE(threads),
+     CASE(forks), CASE(mistakes), CASE(reset), CASE(driver), CASE(refusals), CASE(tenant), CASE(killed),
      CASE(leaves_a_child),
      CASE(until_it_fails), CASE(chatter))

@@ -9,7 +9,7 @@ const DXPU: &str = env!("CARGO_BIN_EXE_dxpu");
 
 #[test]
 fn memory_streams_events_and_graphs_work_over_shm() {
-    let cases = "properties copies rows order graph threads forks mistakes driver";
+    let cases = "properties copies rows slices graph threads forks mistakes reset driver";
     let output = succeeds(&mut run(&format!("--executor cpu -- ./memory {cases}")));
     assert_eq!(output, "dxpu CPU executor\n");
 }
@@ -17,14 +17,24 @@ fn memory_streams_events_and_graphs_work_over_shm() {
 #[test]
 fn they_work_over_udp_with_posted_writes_and_the_older_runtime() {
     let flags = "--executor cpu --transport udp --copy-in writes";
-    let said = remarks(&mut run(&format!("{flags} -- ./memory12 properties copies rows order")));
+    let said = remarks(&mut run(&format!("{flags} -- ./memory12 properties copies rows")));
     assert!(said.contains("private pool") && said.contains("executor cpu, over udp"), "{said}");
+}
+
+#[test]
+fn streams_and_threads_wait_for_what_they_must_and_no_more() {
+    let cases = "order legacy overtaking bystander host_functions_may_not_call capture";
+    for flags in ["--transport shm", "--transport udp --copy-in writes"] {
+        succeeds(&mut run(&format!("--executor cpu {flags} -- timeout 120 ./streams {cases}")));
+    }
 }
 
 #[test]
 fn what_is_lacking_is_refused_and_named_once() {
     let said = remarks(&mut run("--executor cpu -- ./memory refusals"));
-    for cause in ["cudaMallocManaged is not supported", "-cudart shared", "runs no kernels"] {
+    for cause in
+        ["cudaMallocManaged is not", "cuCtxSetLimit is not", "-cudart shared", "runs no kernels"]
+    {
         assert_eq!(said.matches(cause).count(), 1, "{said}");
     }
 }
@@ -48,7 +58,13 @@ fn each_way_of_hiding_latency_can_be_switched_off() {
 
 #[test]
 fn kernels_get_their_arguments_and_print_in_turn() {
-    assert_eq!(succeeds(&mut run("--executor cuda -- ./kernels launches")), "before\nhi\nafter\n");
+    let output = succeeds(&mut run("--executor cuda -- ./kernels launches reads_a_node"));
+    assert_eq!(output, "before\nhi\nbetween\nhi\nafter\n");
+}
+
+#[test]
+fn the_box_links_and_sends_back_its_log() {
+    succeeds(&mut run("--executor cuda -- ./kernels links"));
 }
 
 #[test]

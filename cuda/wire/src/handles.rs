@@ -150,9 +150,9 @@ impl Handles {
     /// The handles of objects that the driver named, made up for those that have none yet.
     pub fn name(&mut self, kind: Kind, reals: &[u64], owner: u64) -> Vec<u64> {
         let same_kind = self.live.iter().filter(|(_, entry)| entry.kind == kind);
-        let known: HashMap<u64, u64> = same_kind.map(|(&id, entry)| (entry.real, id)).collect();
+        let mut known: HashMap<u64, u64> = same_kind.map(|(&id, entry)| (entry.real, id)).collect();
         let name = |real: &u64| {
-            known.get(real).copied().unwrap_or_else(|| {
+            *known.entry(*real).or_insert_with(|| {
                 let id = self.fresh();
                 self.insert(id, kind, *real, owner);
                 id

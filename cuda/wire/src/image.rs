@@ -1,4 +1,4 @@
-//! How long a module's image is. The driver's API passes only its start.
+//! How long a module's image is, since the driver's API passes only its start; and a link's inputs.
 
 use crate::{MAX_MESSAGE, Result, Status};
 
@@ -51,6 +51,27 @@ pub fn check(image: &[u8]) -> Result {
     }
 }
 
+/// Appends an input: its `CUjitInputType` and its length as 64-bit words, then its bytes, then 1 to
+/// 8 zeros, which end a text and align the next.
+pub fn add_link_input(inputs: &mut Vec<u8>, kind: u32, bytes: &[u8]) {
+    inputs.extend([u64::from(kind), bytes.len() as u64].map(u64::to_le_bytes).as_flattened());
+    inputs.extend_from_slice(bytes);
+    inputs.resize((inputs.len() + 1).next_multiple_of(8), 0);
+}
+
+/// Each input's type and bytes. A zero follows the bytes.
+pub fn link_inputs(mut rest: &[u8]) -> Result<Vec<(u64, &[u8])>> {
+    let mut inputs = Vec::new();
+    while !rest.is_empty() {
+        let head = rest.split_off(..16).ok_or(Status::INVALID_VALUE)?;
+        let [kind, length]: [u64; 2] = bytemuck::pod_read_unaligned(head);
+        let padded = (length as usize | 7).checked_add(1).and_then(|end| rest.split_off(..end));
+        let padded = padded.filter(|padded| padded[length as usize] == 0);
+        inputs.push((kind, &padded.ok_or(Status::INVALID_VALUE)?[..length as usize]));
+    }
+    Ok(inputs)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -69,6 +90,19 @@ mod tests {
             assert_eq!(check(image), Ok(()));
             assert_eq!(check(&image[..image.len() - 1]), Err(Status::INVALID_IMAGE));
         }
+    }
+
+    #[test]
+    fn a_links_inputs_come_back_whole_or_not_at_all() {
+        let mut inputs = Vec::new();
+        add_link_input(&mut inputs, 1, b"12345678");
+        add_link_input(&mut inputs, 0, b"");
+        assert_eq!(link_inputs(&inputs).unwrap(), [(1, &b"12345678"[..]), (0, b"")]);
+        for length in (1..inputs.len()).filter(|&length| length != 32) {
+            assert_eq!(link_inputs(&inputs[..length]), Err(Status::INVALID_VALUE), "{length}");
+        }
+        inputs[8..16].fill(0xff);
+        assert_eq!(link_inputs(&inputs), Err(Status::INVALID_VALUE));
     }
 
     #[test]

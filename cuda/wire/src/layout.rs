@@ -10,7 +10,7 @@ pub const PART_SIZE: usize = 32 << 10;
 /// A copy crosses in pieces, each through a slot of pinned memory in the box, so that the network
 /// and the GPU's copy engines work at the same time.
 pub const SLOT_SIZE: usize = 1 << 20;
-/// Slots each way. The inward ones are the start of the memory BAR.
+/// Slots in a ring, which serves one direction. The inward rings are the start of the memory BAR.
 pub const SLOTS: usize = 16;
 /// The most rows of a strided copy in one piece.
 const PIECE_ROWS: u64 = 256;

@@ -16,6 +16,7 @@ impl Status {
     pub const NOT_INITIALIZED: Self = Self(3);
     pub const DEINITIALIZED: Self = Self(4);
     pub const DEVICE_UNAVAILABLE: Self = Self(46);
+    pub const INVALID_FUNCTION: Self = Self(98);
     pub const NO_DEVICE: Self = Self(100);
     pub const INVALID_DEVICE: Self = Self(101);
     pub const INVALID_IMAGE: Self = Self(200);

@@ -10,7 +10,7 @@ use dxpu_tlp::memory::Region;
 
 use super::driver::cu;
 use super::session::{Request, Session};
-use super::staging::{Job, Message, Place, Shared, Turn, reached};
+use super::staging::{Job, Message, Place, RINGS, Ring, Turn, reached};
 
 /// `CU_MEMHOSTREGISTER_DEVICEMAP`.
 const MAPPED: u32 = 2;
@@ -20,12 +20,20 @@ const GRAPH_BYTES: u64 = 4 << 30;
 /// Runs on a thread of the driver's, and holds its stream up until it returns.
 type Hook = Box<dyn Fn() + Send + Sync>;
 
+/// A context's use of a ring.
+#[derive(Clone, Copy, Default)]
+struct Use {
+    /// The GPU's address for the ring's words, or 0 until the ring is pinned.
+    words: u64,
+    next_piece: u64,
+    /// The stream of its last copy.
+    stream: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Copies {
-    /// The next piece's number, in and out.
-    next_piece: [u64; 2],
-    /// What to add to the address of a slot's word to get the GPU's address for it, in and out.
-    word_shift: [u64; 2],
+    /// By ring.
+    uses: [Use; 2 * RINGS],
     /// Graphs can be cloned, so what they refer to stays until the context ends.
     #[expect(clippy::vec_box, reason = "the driver holds each one's address")]
     graph_hooks: Vec<Box<Hook>>,
@@ -45,16 +53,30 @@ extern "C" fn run_hook_once(hook: *mut c_void) {
 }
 
 impl Session {
+    /// Pins the first ring of each direction. Most programs need no other.
     pub(super) fn pin_slots(&mut self) -> Result {
-        for (ring, shift) in self.shared.rings.iter().zip(&mut self.context.copies.word_shift) {
-            for memory in [&ring.slots, &ring.words] {
+        [false, true].into_iter().try_for_each(|out| self.choose_ring(0, out).map(drop))
+    }
+
+    /// The ring that the stream used last, unless another has since; or else an idle one; or else
+    /// the least used.
+    fn choose_ring(&mut self, stream: u64, out: bool) -> Result<usize> {
+        let (rings, uses) = (&self.shared.rings, &mut self.context.copies.uses);
+        let fit = || (0..rings.len()).filter(|&index| rings[index].is_outward() == out);
+        let own = fit().find(|&index| uses[index].words != 0 && uses[index].stream == stream);
+        let index = own
+            .or_else(|| fit().find(|&index| rings[index].has_passed(uses[index].next_piece)))
+            .or_else(|| fit().min_by_key(|&index| uses[index].next_piece))
+            .expect("a ring in each direction");
+        let (Ring { slots, words, .. }, used) = (&rings[index], &mut uses[index]);
+        if used.words == 0 {
+            for memory in [slots, words] {
                 cu!(self.driver, cuMemHostRegister_v2(memory.as_ptr(), memory.len(), MAPPED))?;
             }
-            let mut words = 0u64;
-            cu!(self.driver, cuMemHostGetDevicePointer_v2(&raw mut words, ring.words.as_ptr(), 0))?;
-            *shift = words.wrapping_sub(ring.words.as_ptr() as u64);
+            cu!(self.driver, cuMemHostGetDevicePointer_v2(&raw mut used.words, words.as_ptr(), 0))?;
         }
-        Ok(())
+        used.stream = stream;
+        Ok(index)
     }
 
     pub(super) fn is_capturing(&self, stream: u64) -> Result<bool> {
@@ -123,33 +145,40 @@ impl Session {
             return self.capture_copy(stream, transfer);
         }
 
+        let ring = self.choose_ring(stream, transfer.has(Transfer::OUT))?;
         let gate = transfer.has(Transfer::IN_TURN).then(|| Arc::new(AtomicBool::new(false)));
         if let Some(gate) = gate.clone() {
             self.hook(stream, Box::new(move || gate.store(true, Ordering::Release)))?;
         }
-        let next = &mut self.context.copies.next_piece[usize::from(transfer.has(Transfer::OUT))];
+        let next = &mut self.context.copies.uses[ring].next_piece;
         let first = std::mem::replace(next, *next + transfer.pieces());
-        let job =
-            Job { transfer, place: Place::Slots(first), id: request.hand_on(), gate, waiter: None };
+        let job = Job {
+            transfer,
+            place: Place::Slots { ring, first },
+            id: request.hand_on(),
+            gate,
+            waiter: None,
+        };
         self.shared.send(Message::Move(job));
-        let shared = Arc::clone(&self.shared);
-        (0..transfer.pieces())
-            .try_for_each(|index| self.queue_piece(&shared, stream, &transfer, first, index))?;
+        let (shared, words) = (Arc::clone(&self.shared), self.context.copies.uses[ring].words);
+        for index in 0..transfer.pieces() {
+            let turn = Turn::of(first + index);
+            self.queue_piece(stream, &transfer, index, &shared.rings[ring], words, turn)?;
+        }
         self.mark_copy(stream)
     }
 
     fn queue_piece(
         &mut self,
-        shared: &Shared,
         stream: u64,
         transfer: &Transfer,
-        first: u64,
         index: u64,
+        ring: &Ring,
+        words: u64,
+        turn: Turn,
     ) -> Result {
-        let (ring, turn, out) =
-            (shared.ring(transfer), Turn::of(first + index), transfer.has(Transfer::OUT));
-        let shift = self.context.copies.word_shift[usize::from(out)];
-        let on_gpu = |word: &AtomicU32| (word.as_ptr() as u64).wrapping_add(shift);
+        let out = transfer.has(Transfer::OUT);
+        let on_gpu = |word: &AtomicU32| words + (word.as_ptr() as u64 - ring.words.as_ptr() as u64);
         let wait = |session: &Self, word: &AtomicU32, value: u32| {
             if reached(word, value) {
                 Ok(())

@@ -16,7 +16,7 @@ use dxpu_tlp::memory::Region;
 use dxpu_tlp::{Delivery, Time};
 
 use super::mover::Mover;
-use super::staging::{Message, RING_BYTES, Release, Ring, Shared, WORDS_BYTES};
+use super::staging::{Message, Release, Ring, Shared};
 use super::{Processor, worker};
 
 /// Bytes of commands that may wait for the worker before the host is held up.
@@ -62,13 +62,13 @@ impl CudaExecutor {
                 format!("the box speaks version {VERSION} of the CUDA commands, not {version}");
             return Err(io::Error::other(text));
         }
-        let inward = self.bar.memory().part(0, RING_BYTES as u64);
-        let inward =
-            inward.ok_or_else(|| io::Error::other("the device's memory BAR is under 16 MiB"))?;
-        let ring = |slots| io::Result::Ok(Ring { slots, words: Region::lazy(WORDS_BYTES)? });
+        let rings = Ring::all(&self.bar.memory())?;
+        if rings.iter().all(Ring::is_outward) {
+            return Err(io::Error::other("the device's memory BAR is under 16 MiB"));
+        }
         let (sender, messages) = channel();
         let shared = Arc::new(Shared {
-            rings: [ring(inward)?, ring(Region::bulk(RING_BYTES)?)?],
+            rings,
             commands: Default::default(),
             messages: sender,
             bell: Arc::clone(&self.bell),
@@ -231,7 +231,7 @@ impl Open {
             self.shared.moving.store(self.mover.has_jobs(), Ordering::Relaxed);
         }
         if self.restart.is_some() && !self.mover.is_under_way() {
-            self.shared.rings.iter().for_each(|ring| ring.words.fill(0, WORDS_BYTES, 0));
+            self.shared.rings.iter().for_each(|ring| ring.words.fill(0, ring.words.len(), 0));
             self.shared.lost.store(0, Ordering::Release);
             self.restart = None;
         }

@@ -53,14 +53,26 @@ impl Session {
     pub(super) fn end_capture(&mut self, request: &mut Request<'_>) -> Result {
         let ([stream], mut graph) = (request.arguments(), 0u64);
         if let Err(status) = cu!(self.driver, cuStreamEndCapture(stream, &raw mut graph)) {
-            // The driver has destroyed the graph of the capture that failed.
-            self.context.borrowed_graphs.drain(..).for_each(|graph| self.handles.remove(graph));
+            self.forget_borrowed_graphs();
             return Err(status);
         }
         let graph = self.handles.name(Kind::Graph, &[graph], 0)[0];
         self.context.borrowed_graphs.retain(|&borrowed| borrowed != graph);
         request.reply.extend_from_slice(&graph.to_le_bytes());
         Ok(())
+    }
+
+    pub(super) fn destroy_stream(&mut self, request: &Request<'_>) -> Result {
+        let [stream] = request.arguments();
+        if self.is_capturing(stream) != Ok(false) {
+            self.forget_borrowed_graphs();
+        }
+        self.forward(request)
+    }
+
+    /// The driver destroys the graph of a capture that ends badly.
+    fn forget_borrowed_graphs(&mut self) {
+        self.context.borrowed_graphs.drain(..).for_each(|graph| self.handles.remove(graph));
     }
 
     pub(super) fn list_nodes(&mut self, request: &mut Request<'_>) -> Result {
@@ -78,12 +90,33 @@ impl Session {
             list(nodes.as_mut_ptr(), &raw mut count)?;
         }
         let graph = if whole_graph { request.word(0) } else { self.handles.owner(request.word(0)) };
-        request.reply.extend_from_slice(bytemuck::cast_slice(&self.handles.name(
-            Kind::Node,
-            &nodes,
-            graph,
-        )));
+        self.reply_with_nodes(request, &nodes, graph);
         Ok(())
+    }
+
+    pub(super) fn list_edges(&mut self, request: &mut Request<'_>) -> Result {
+        let ([graph], mut count) = (request.arguments(), 0usize);
+        cu!(self.driver, cuGraphGetEdges(graph, 0, 0, &raw mut count))?;
+        let mut ends = vec![0u64; 2 * count];
+        if count > 0 {
+            let (from, to) = ends.split_at_mut(count);
+            let (from, to) = (from.as_mut_ptr(), to.as_mut_ptr());
+            cu!(self.driver, cuGraphGetEdges(graph, from, to, &raw mut count))?;
+        }
+        self.reply_with_nodes(request, &ends, request.word(0));
+        Ok(())
+    }
+
+    pub(super) fn find_in_clone(&mut self, request: &mut Request<'_>) -> Result {
+        let ([clone, node], mut found) = (request.arguments(), 0u64);
+        cu!(self.driver, cuGraphNodeFindInClone(&raw mut found, node, clone))?;
+        self.reply_with_nodes(request, &[found], request.word(0));
+        Ok(())
+    }
+
+    fn reply_with_nodes(&mut self, request: &mut Request<'_>, nodes: &[u64], graph: u64) {
+        let handles = self.handles.name(Kind::Node, nodes, graph);
+        request.reply.extend_from_slice(bytemuck::cast_slice(&handles));
     }
 
     pub(super) fn update_exec(&mut self, request: &mut Request<'_>) -> Result {

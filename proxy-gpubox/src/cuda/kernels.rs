@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 
 use dxpu_cuda_wire::layout::{Kernel, LaunchAttribute, Shape, is_plain_jit_option};
-use dxpu_cuda_wire::{Result, Status, image};
+use dxpu_cuda_wire::{Kind, Result, Status, image};
 
 use super::driver::cu;
 use super::kept;
@@ -34,6 +34,7 @@ struct LaunchConfig {
 }
 
 /// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[derive(Default)]
 #[repr(C)]
 struct KernelNode {
     function: u64,
@@ -75,6 +76,25 @@ fn configure(
     })
 }
 
+/// Hands `compile` the count, keys and values of the host's options and ours, and appends the
+/// compiler's log to `reply`.
+fn with_jit_options<T>(
+    options: &[[u64; 2]],
+    reply: &mut Vec<u8>,
+    compile: impl FnOnce(usize, *const u32, *mut u64) -> Result<T>,
+) -> Result<T> {
+    if !options.iter().all(|&[key, _]| is_plain_jit_option(key)) {
+        return Err(Status::NOT_SUPPORTED);
+    }
+    let mut log = vec![0u8; 16 << 10];
+    let ours = [(ERROR_LOG, log.as_mut_ptr() as u64), (ERROR_LOG + 1, log.len() as u64 - 1)];
+    let (keys, mut values): (Vec<u32>, Vec<u64>) =
+        options.iter().map(|&[key, value]| (key as u32, value)).chain(ours).unzip();
+    let result = compile(keys.len(), keys.as_ptr(), values.as_mut_ptr());
+    reply.extend_from_slice(CStr::from_bytes_until_nul(&log).unwrap_or_default().to_bytes());
+    result
+}
+
 impl Session {
     pub(super) fn load(&mut self, request: &mut Request<'_>) -> Result {
         let ([module, _, _, keep, ..], frame) = (request.arguments::<6>(), request.frame);
@@ -103,25 +123,31 @@ impl Session {
         reply: &mut Vec<u8>,
     ) -> Result {
         image::check(bytes)?;
-        if !options.iter().all(|&[key, _]| is_plain_jit_option(key)) {
-            return Err(Status::NOT_SUPPORTED);
-        }
-        let mut log = vec![0u8; 16 << 10];
-        let ours = [(ERROR_LOG, log.as_mut_ptr() as u64), (ERROR_LOG + 1, log.len() as u64 - 1)];
-        let (keys, mut values): (Vec<u32>, Vec<u64>) =
-            options.iter().map(|&[key, value]| (key as u32, value)).chain(ours).unzip();
-        let result = cu!(
-            self.driver,
-            cuModuleLoadDataEx(
-                module,
-                bytes.as_ptr(),
-                keys.len(),
-                keys.as_ptr(),
-                values.as_mut_ptr()
-            )
-        );
-        reply.extend_from_slice(CStr::from_bytes_until_nul(&log).unwrap_or_default().to_bytes());
-        result
+        with_jit_options(options, reply, |count, keys, values| {
+            cu!(self.driver, cuModuleLoadDataEx(module, bytes.as_ptr(), count, keys, values))
+        })
+    }
+
+    pub(super) fn link(&mut self, request: &mut Request<'_>) -> Result {
+        let (inputs, driver) = (image::link_inputs(request.frame.bytes(3))?, &self.driver);
+        let complete = |link: u64| {
+            for &(kind, bytes) in &inputs {
+                let (data, name) = (bytes.as_ptr(), c"input".as_ptr());
+                cu!(driver, cuLinkAddData_v2(link, kind, data, bytes.len(), name, 0, 0, 0))?;
+            }
+            let (mut cubin, mut size) = (std::ptr::null::<u8>(), 0usize);
+            cu!(driver, cuLinkComplete(link, &raw mut cubin, &raw mut size))?;
+            // SAFETY: the linker's output, which lasts as long as the link.
+            Ok(unsafe { std::slice::from_raw_parts(cubin, size) }.to_vec())
+        };
+        let options = bytemuck::cast_slice(request.frame.bytes(1));
+        request.reply = with_jit_options(options, &mut request.reply, |count, keys, values| {
+            let mut link = 0u64;
+            cu!(driver, cuLinkCreate_v2(count, keys, values, &raw mut link))?;
+            let cubin = complete(link);
+            cu!(driver, cuLinkDestroy(link)).and(cubin)
+        })?;
+        Ok(())
     }
 
     pub(super) fn find_kernel(&mut self, request: &mut Request<'_>) -> Result {
@@ -173,6 +199,30 @@ impl Session {
                 cuOccupancyMaxPotentialClusterSize(answer, function, &raw const config)
             )
         }
+    }
+
+    pub(super) fn kernel_node_info(&mut self, request: &mut Request<'_>) -> Result {
+        let ([node], mut kernel) = (request.arguments(), KernelNode::default());
+        cu!(self.driver, cuGraphKernelNodeGetParams_v2(node, &raw mut kernel))?;
+        // The host has no handle for a kernel that a library launched, and nor has the runtime.
+        let is_hosts = self.handles.all(Kind::Function).any(|live| live == kernel.function);
+        let params = self.context.kernels.params.get(&kernel.function).filter(|_| is_hosts);
+        let (params, mut packed) = (params.ok_or(Status::INVALID_FUNCTION)?, Vec::new());
+        if kernel.params == 0 && !params.is_empty() {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        for (index, &[offset, size]) in params.iter().enumerate() {
+            packed.resize(offset as usize, 0);
+            // SAFETY: the driver's own pointer to each of this function's arguments.
+            packed.extend_from_slice(unsafe {
+                let value = *(kernel.params as *const *const u8).add(index);
+                std::slice::from_raw_parts(value, size as usize)
+            });
+        }
+        let function = self.handles.name(Kind::Function, &[kernel.function], 0)[0];
+        request.reply =
+            [&function.to_le_bytes(), bytemuck::bytes_of(&kernel.shape), &packed].concat();
+        Ok(())
     }
 
     /// Adds or changes a kernel node. Each of those rows ends with the same four parameters.

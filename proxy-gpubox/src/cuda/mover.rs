@@ -9,15 +9,21 @@ use dxpu_cuda_wire::Status;
 use dxpu_cuda_wire::layout::{CALL_QUEUE, Fill, SLOTS, Transfer, notice};
 use dxpu_tlp::Time;
 
-use super::staging::{Job, Place, Shared, Turn, reached};
+use super::staging::{Job, Place, RINGS, Shared, Turn, reached};
 
 /// The token of a transfer that does not end a piece. Others' are the index of their line.
 const MID_PIECE: u64 = u64::MAX;
 const READS: usize = 0;
 const WRITES: usize = 1;
 const FILLS: usize = 2;
+/// The index of the queue of graphs' copies, after those of the rings.
+const BUFFERED: usize = 2 * RINGS;
 /// How often to look for pieces to start while the DMA engine has reads to go on with.
 const LOOK_EVERY: Duration = Duration::from_micros(20);
+
+/// The queue and key of the job of each piece under way, by the means that moves it. Each line ends
+/// in order.
+type Lines = [VecDeque<(usize, u64)>; 3];
 
 struct Active {
     key: u64,
@@ -30,10 +36,8 @@ struct Active {
 pub(super) struct Mover {
     /// Whether copies in go by the host's posted writes.
     pub(super) posted_writes: bool,
-    /// Inward, then outward.
-    jobs: [VecDeque<Active>; 2],
-    /// The job of each piece under way, by the means that moves it. Each line ends in order.
-    lines: [VecDeque<u64>; 3],
+    jobs: [VecDeque<Active>; BUFFERED + 1],
+    lines: Lines,
     next_key: u64,
     next_look: Time,
     busy_since: Option<Time>,
@@ -44,13 +48,8 @@ pub(super) struct Mover {
 impl Mover {
     pub(super) fn add(&mut self, job: Job) {
         self.next_key += 1;
-        let direction = usize::from(job.transfer.has(Transfer::OUT));
-        let (jobs, active) = (
-            &mut self.jobs[direction],
-            Active { key: self.next_key, job, started: 0, finished: 0 },
-        );
-        // A graph already waits for its buffer, so those go first.
-        if active.uses_slots() { jobs.push_back(active) } else { jobs.push_front(active) }
+        let active = Active { key: self.next_key, job, started: 0, finished: 0 };
+        self.jobs[active.queue()].push_back(active);
     }
 
     pub(super) fn has_jobs(&self) -> bool {
@@ -97,7 +96,7 @@ impl Mover {
         for jobs in &mut self.jobs {
             // Later jobs' slots are all held by earlier ones.
             for active in jobs.iter_mut().take(SLOTS) {
-                let posted = self.posted_writes && active.uses_slots();
+                let posted = self.posted_writes && active.queue() != BUFFERED;
                 progress |= active.start(posted, &mut self.lines, shared, io);
             }
         }
@@ -110,13 +109,12 @@ impl Mover {
     }
 
     fn end_piece(&mut self, line: usize, shared: &Shared) {
-        let jobs = &mut self.jobs[usize::from(line == WRITES)];
-        let key = self.lines[line].pop_front();
-        let Some(index) = jobs.iter().position(|active| Some(active.key) == key) else { return };
+        let Some((queue, key)) = self.lines[line].pop_front() else { return };
+        let jobs = &mut self.jobs[queue];
+        let Some(index) = jobs.iter().position(|active| active.key == key) else { return };
         let active = &mut jobs[index];
-        if let Place::Slots(first) = active.job.place {
-            let (ring, turn) =
-                (shared.ring(&active.job.transfer), Turn::of(first + active.finished));
+        if let Place::Slots { ring, first } = active.job.place {
+            let (ring, turn) = (&shared.rings[ring], Turn::of(first + active.finished));
             let word = if line == WRITES { ring.emptied(turn) } else { ring.filled(turn) };
             word.store(turn.next(), Ordering::Release);
         }
@@ -129,23 +127,16 @@ impl Mover {
 }
 
 impl Active {
-    fn uses_slots(&self) -> bool {
-        matches!(self.job.place, Place::Slots(_))
+    fn queue(&self) -> usize {
+        if let Place::Slots { ring, .. } = self.job.place { ring } else { BUFFERED }
     }
 
-    fn start(
-        &mut self,
-        posted: bool,
-        lines: &mut [VecDeque<u64>; 3],
-        shared: &Shared,
-        io: &mut Io,
-    ) -> bool {
+    fn start(&mut self, posted: bool, lines: &mut Lines, shared: &Shared, io: &mut Io) -> bool {
         let Job { transfer, place, gate, .. } = &self.job;
         if gate.as_ref().is_some_and(|gate| !gate.load(Ordering::Acquire)) {
             return false;
         }
-        let (ring, out, before) =
-            (shared.ring(transfer), transfer.has(Transfer::OUT), self.started);
+        let (out, before) = (transfer.has(Transfer::OUT), self.started);
         let line = if out {
             WRITES
         } else if posted {
@@ -155,10 +146,10 @@ impl Active {
         };
         while self.started < transfer.pieces().min(self.finished + SLOTS as u64) {
             let (piece, packed) = transfer.piece(self.started);
-            let (memory, offset) = match place {
-                Place::Buffer(buffer) => (buffer, packed),
-                Place::Slots(first) => {
-                    let turn = Turn::of(first + self.started);
+            let (memory, in_bar, offset) = match place {
+                Place::Buffer(buffer) => (buffer, None, packed),
+                Place::Slots { ring, first } => {
+                    let (ring, turn) = (&shared.rings[*ring], Turn::of(first + self.started));
                     let (word, value) = if out {
                         (ring.filled(turn), turn.next())
                     } else {
@@ -167,7 +158,7 @@ impl Active {
                     if !reached(word, value) {
                         break;
                     }
-                    (&ring.slots, turn.offset())
+                    (&ring.slots, ring.in_bar, turn.offset())
                 }
             };
             if line == FILLS {
@@ -175,7 +166,7 @@ impl Active {
                     CALL_QUEUE,
                     0,
                     notice::FILL,
-                    bytemuck::bytes_of(&Fill { piece, offset }),
+                    bytemuck::bytes_of(&Fill { piece, offset: in_bar.unwrap_or(0) + offset }),
                 );
             } else {
                 let mut runs = piece.runs().peekable();
@@ -191,7 +182,7 @@ impl Active {
                     }
                 }
             }
-            lines[line].push_back(self.key);
+            lines[line].push_back((self.queue(), self.key));
             self.started += 1;
         }
         self.started > before

@@ -32,7 +32,7 @@ pub(super) struct Session {
 /// All that ends with the context.
 #[derive(Default)]
 pub(super) struct Context {
-    real: u64,
+    pub(super) real: u64,
     pub(super) copies: Copies,
     pub(super) kernels: Kernels,
     pub(super) waits: Waits,
@@ -90,7 +90,9 @@ impl Session {
     ) -> Result<Self> {
         let (handles, timing) = (Handles::of_box(), timed.then(Timing::default));
         let (maths, context) = Default::default();
-        renewal::set_in_use(matches!(driver, Driver::Nvidia(_)));
+        if matches!(driver, Driver::Nvidia(_)) {
+            renewal::begin();
+        }
         let mut session = Self { driver, shared, handles, maths, timing, ordinal, context };
         session.make_context()?;
         Ok(session)
@@ -196,7 +198,7 @@ impl Session {
     fn run(&mut self, request: &mut Request<'_>) -> Result {
         if request.stream().is_some() {
             let stream = request.fields().find(|(param, _)| *param == Param::Handle(Kind::Stream));
-            self.context.waits.last_stream = stream.map_or(0, |(_, id)| id);
+            self.context.waits.note_stream(stream.map_or(0, |(_, id)| id));
         }
         let stream = request.stream().unwrap_or(0);
         match request.call.name {
@@ -212,8 +214,19 @@ impl Session {
             "cuGraphAddMemcpyNode" => self.on_device_only(request, 4),
             "cuGraphExecMemcpyNodeSetParams" => self.on_device_only(request, 2),
             "cuCtxSynchronize" | "cuStreamSynchronize" | "cuEventSynchronize" => self.wait(request),
+            "cuMemAllocAsync" | "cuMemAllocFromPoolAsync" | "cuDeviceSetMemPool" => {
+                // Pools and their memory outlive the context.
+                renewal::spend();
+                self.forward(request)
+            }
+            "cuStreamDestroy_v2" => self.destroy_stream(request),
             "Load" => self.load(request),
             "LoadKept" => self.load_kept(request),
+            "Link" => self.link(request),
+            "CreatePool" => self.create_pool(request),
+            "KernelNodeInfo" => self.kernel_node_info(request),
+            "ListEdges" => self.list_edges(request),
+            "FindInClone" => self.find_in_clone(request),
             "FindKernel" => self.find_kernel(request),
             "ClusterOccupancy" => self.cluster_occupancy(request),
             "AddKernelNode" | "SetKernelNode" | "SetExecKernelNode" => self.kernel_node(request),
@@ -242,6 +255,13 @@ impl Session {
         Ok(())
     }
 
+    fn create_pool(&self, request: &Request<'_>) -> Result {
+        // `CUmemPoolProps`: pinned memory that is not exported, on a device, and at most so much.
+        let ([pool, ordinal, limit], mut properties) = (request.arguments(), [0u64; 11]);
+        properties[..4].copy_from_slice(&[1, 1 | ordinal << 32, 0, limit]);
+        cu!(self.driver, cuMemPoolCreate(pool, &raw const properties))
+    }
+
     fn reset(&mut self) -> Result {
         self.end_context();
         self.shared.send_and_wait(Message::Restart);
@@ -263,9 +283,10 @@ impl Drop for Session {
         if std::thread::panicking() {
             self.lose(Status::UNKNOWN);
         }
-        if cu!(self.driver, cuCtxSynchronize()).is_ok() {
-            renewal::set_in_use(false);
+        if cu!(self.driver, cuCtxSynchronize()).is_err() {
+            renewal::spend();
         }
+        renewal::end();
         self.end_context();
     }
 }

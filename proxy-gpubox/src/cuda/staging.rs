@@ -1,11 +1,15 @@
 //! What the data thread, the worker and the GPU share.
 //!
-//! A copy crosses in pieces, and piece number `n` of a direction uses slot `n % SLOTS`. Each slot
+//! A copy crosses in pieces, and piece number `n` of a ring uses its slot `n % SLOTS`. Each slot
 //! has two words in pinned memory: how many times it has been filled, and how many times emptied.
 //! The worker queues a whole copy on its stream at once, each piece between a wait for one word and
 //! a write of the other. The data thread does the other half. So the driver orders copies with
 //! kernels and events as it always does, and the network runs beside the GPU's copy engines.
+//!
+//! A copy that waits behind a kernel holds up its ring, so each stream that has copies under way
+//! gets a ring of its own, as far as they go.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, SyncSender, sync_channel};
@@ -14,13 +18,17 @@ use dxpu_cuda_wire::layout::{SLOT_SIZE, SLOTS, Transfer};
 use dxpu_cuda_wire::{Bell, Queue, Status};
 use dxpu_tlp::memory::Region;
 
-pub(super) const RING_BYTES: usize = SLOTS * SLOT_SIZE;
+const RING_BYTES: usize = SLOTS * SLOT_SIZE;
+/// The most rings in each direction.
+pub(super) const RINGS: usize = 8;
 /// A cache line for each word.
 const WORD_STRIDE: usize = 128;
-pub(super) const WORDS_BYTES: usize = 2 * SLOTS * WORD_STRIDE;
+const WORDS_BYTES: usize = 2 * SLOTS * WORD_STRIDE;
 
-/// The slots of one direction.
+/// Slots that are used in turn.
 pub(super) struct Ring {
+    /// Where an inward ring's slots are in the memory BAR.
+    pub(super) in_bar: Option<u64>,
     pub(super) slots: Region,
     pub(super) words: Region,
 }
@@ -54,6 +62,25 @@ pub(super) fn reached(word: &AtomicU32, value: u32) -> bool {
 }
 
 impl Ring {
+    /// The inward rings, as many as fit `bar`, and then the outward ones.
+    pub(super) fn all(bar: &Region) -> io::Result<Vec<Self>> {
+        let ring = |in_bar, slots| Ok(Self { in_bar, slots, words: Region::lazy(WORDS_BYTES)? });
+        let starts = (0..RINGS).map(|index| (index * RING_BYTES) as u64);
+        let inward = starts.map_while(|at| Some(ring(Some(at), bar.part(at, RING_BYTES as u64)?)));
+        let outward = (0..RINGS).map(|_| ring(None, Region::bulk(RING_BYTES)?));
+        inward.chain(outward).collect()
+    }
+
+    pub(super) fn is_outward(&self) -> bool {
+        self.in_bar.is_none()
+    }
+
+    /// Whether all of its first `pieces` have been through.
+    pub(super) fn has_passed(&self, pieces: u64) -> bool {
+        let mut last = (pieces.saturating_sub(SLOTS as u64)..pieces).map(Turn::of);
+        last.all(|turn| reached(self.emptied(turn), turn.next()))
+    }
+
     pub(super) fn filled(&self, turn: Turn) -> &AtomicU32 {
         self.words.atomic_u32(2 * turn.slot * WORD_STRIDE)
     }
@@ -68,8 +95,8 @@ pub(super) struct Release(#[expect(dead_code, reason = "its drop is the signal")
 
 /// Where a copy's bytes wait in the box.
 pub(super) enum Place {
-    /// In the slots, from this piece number on.
-    Slots(u64),
+    /// In the slots of the ring with this index, from this piece number on.
+    Slots { ring: usize, first: u64 },
     /// All at once, with the rows end to end.
     Buffer(Region),
 }
@@ -105,8 +132,7 @@ pub(super) enum Message {
 
 /// One session's.
 pub(super) struct Shared {
-    /// Inward, then outward.
-    pub(super) rings: [Ring; 2],
+    pub(super) rings: Vec<Ring>,
     pub(super) commands: Queue,
     pub(super) messages: Sender<Message>,
     pub(super) bell: Arc<Bell>,
@@ -122,10 +148,6 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn ring(&self, transfer: &Transfer) -> &Ring {
-        &self.rings[usize::from(transfer.has(Transfer::OUT))]
-    }
-
     pub(super) fn send(&self, message: Message) {
         // With the host gone there is nobody to tell.
         let _ = self.messages.send(message);
@@ -145,9 +167,11 @@ impl Shared {
 
     /// Ends every wait that is queued on the GPU, so that its streams drain.
     pub(super) fn open_all(&self) {
-        for turn in (0..SLOTS as u64).map(Turn::of) {
-            self.rings[0].filled(turn).fetch_add(1 << 30, Ordering::Release);
-            self.rings[1].emptied(turn).fetch_add(1 << 30, Ordering::Release);
+        for ring in &self.rings {
+            for turn in (0..SLOTS as u64).map(Turn::of) {
+                let word = if ring.is_outward() { ring.emptied(turn) } else { ring.filled(turn) };
+                word.fetch_add(1 << 30, Ordering::Release);
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use dxpu_cuda_wire::{Kind, Result, Status, calls};
 
-use super::driver::cu;
+use super::driver::{Driver, cu};
 use super::session::{Request, Session};
 
 /// `CU_EVENT_DISABLE_TIMING`.
@@ -20,24 +20,57 @@ enum Target {
     Stream(u64),
     /// By its shadow, since the host may end it meanwhile.
     Event(u64),
-    /// An event of ours, at what was the stream's end.
-    Marker(u64),
+    /// An event of ours, at what was the end of a stream or of them all.
+    Marker {
+        event: u64,
+        covers_all: bool,
+    },
+    Failed(Status),
 }
 
 struct Wait {
     id: u32,
     opcode: u16,
     target: Target,
+    /// Later commands have come.
+    overtaken: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Waits {
     pending: Vec<Wait>,
     /// The shadow of the stream that was last given work, and so is likely to finish last.
-    pub(super) last_stream: u64,
+    last_stream: u64,
+    /// Other streams were too, since the last wait for the whole context.
+    several_streams: bool,
     /// An event after the last copy.
     probe: u64,
     probed: Option<Instant>,
+}
+
+impl Waits {
+    pub(super) fn note_stream(&mut self, stream: u64) {
+        self.several_streams |= std::mem::replace(&mut self.last_stream, stream) != stream;
+    }
+}
+
+impl Wait {
+    fn is_for_context(&self) -> bool {
+        self.opcode == calls::cuCtxSynchronize.opcode
+    }
+}
+
+/// An event after the work of a stream, or else of the whole context, for which a driver older than
+/// CUDA 12.5 has no call.
+fn marker(driver: &Driver, stream: Option<u64>, context: u64) -> Result<Target> {
+    let mut event = 0u64;
+    cu!(driver, cuEventCreate(&raw mut event, UNTIMED))?;
+    let recorded = match stream {
+        Some(stream) => cu!(driver, cuEventRecordWithFlags(event, stream, 0)),
+        None => cu!(driver, cuCtxRecordEvent(context, event)),
+    };
+    recorded.inspect_err(|_| _ = cu!(driver, cuEventDestroy_v2(event)))?;
+    Ok(Target::Marker { event, covers_all: stream.is_none() })
 }
 
 impl Session {
@@ -48,12 +81,19 @@ impl Session {
         let last = self.handles.get(self.context.waits.last_stream, Kind::Stream).unwrap_or(0);
         let target = match request.call.name {
             "cuEventSynchronize" => Target::Event(request.word(0)),
+            "cuCtxSynchronize" if std::mem::take(&mut self.context.waits.several_streams) => {
+                match marker(&self.driver, None, self.context.real) {
+                    Err(Status::NOT_SUPPORTED) => Target::Stream(last),
+                    marker => marker?,
+                }
+            }
             _ => Target::Stream(request.stream().unwrap_or(last)),
         };
         self.context.waits.pending.push(Wait {
             id: request.hand_on(),
             opcode: request.call.opcode,
             target,
+            overtaken: false,
         });
         Ok(())
     }
@@ -65,11 +105,13 @@ impl Session {
     /// Called before each command: a wait for a stream must not take in work that comes after it.
     pub(super) fn pin_down_waits(&mut self) {
         for wait in &mut self.context.waits.pending {
-            let (Target::Stream(stream), mut marker) = (wait.target, 0u64) else { continue };
-            // Should either fail, so will the query, which reports it.
-            let _ = cu!(self.driver, cuEventCreate(&raw mut marker, UNTIMED));
-            let _ = cu!(self.driver, cuEventRecordWithFlags(marker, stream, 0));
-            wait.target = Target::Marker(marker);
+            if let Target::Stream(stream) = wait.target {
+                let mark = |stream| marker(&self.driver, stream, self.context.real);
+                let all = wait.is_for_context().then(|| mark(None).ok()).flatten();
+                wait.target =
+                    all.map_or_else(|| mark(Some(stream)), Ok).unwrap_or_else(Target::Failed);
+            }
+            wait.overtaken = true;
         }
     }
 
@@ -90,7 +132,7 @@ impl Session {
 
     /// Ends with the driver's own wait, which is then quick, and prints what kernels printed.
     fn query(&self, wait: &Wait) -> Result {
-        let whole_context = wait.opcode == calls::cuCtxSynchronize.opcode;
+        let mut whole_context = wait.is_for_context();
         match wait.target {
             Target::Stream(stream) => {
                 cu!(self.driver, cuStreamQuery(stream))?;
@@ -103,10 +145,13 @@ impl Session {
                 cu!(self.driver, cuEventQuery(event))?;
                 cu!(self.driver, cuEventSynchronize(event))?;
             }
-            Target::Marker(marker) => {
-                cu!(self.driver, cuEventQuery(marker))?;
-                cu!(self.driver, cuEventDestroy_v2(marker))?;
+            Target::Marker { event, covers_all } => {
+                cu!(self.driver, cuEventQuery(event))?;
+                cu!(self.driver, cuEventSynchronize(event))?;
+                cu!(self.driver, cuEventDestroy_v2(event))?;
+                whole_context &= !(covers_all && wait.overtaken);
             }
+            Target::Failed(status) => return Err(status),
         }
         if whole_context { cu!(self.driver, cuCtxSynchronize()) } else { Ok(()) }
     }

@@ -154,6 +154,46 @@ fn in_variable(symbol: u64, offset: u64, size: u64) -> Result<u64> {
         .ok_or(Status::INVALID_VALUE)
 }
 
+pub(super) fn to_symbol(
+    symbol: u64,
+    from: u64,
+    size: u64,
+    offset: u64,
+    kind: u32,
+) -> Result<Copy3d> {
+    let to = in_variable(symbol, offset, size)?;
+    if matches!(kind, IN | ON_DEVICE | DEFAULT) {
+        line(to, from, size, kind)
+    } else {
+        Err(INVALID_DIRECTION)
+    }
+}
+
+pub(super) fn from_symbol(
+    to: u64,
+    symbol: u64,
+    size: u64,
+    offset: u64,
+    kind: u32,
+) -> Result<Copy3d> {
+    let from = in_variable(symbol, offset, size)?;
+    if matches!(kind, OUT | ON_DEVICE | DEFAULT) {
+        line(to, from, size, kind)
+    } else {
+        Err(INVALID_DIRECTION)
+    }
+}
+
+/// It only fills in a structure, and headers call it before they make an array.
+#[unsafe(no_mangle)]
+extern "C" fn cudaCreateChannelDesc(x: i32, y: i32, z: i32, w: i32, kind: i32) -> Channels {
+    Channels([x, y, z, w, kind])
+}
+
+/// `cudaChannelFormatDesc`.
+#[repr(C)]
+struct Channels([i32; 5]);
+
 export!(
     #[with(_ptds)]
     fn cuMemcpy(to: u64, from: u64, size: u64) {
@@ -298,7 +338,7 @@ export!(
 
     #[with(_ptds)]
     fn cudaMemcpyToSymbol(symbol: u64, from: u64, size: u64, offset: u64, kind: u32) {
-        copy(in_variable(symbol, offset, size)?, from, size, kind, Blocking)
+        transfer(to_symbol(symbol, from, size, offset, kind)?, Blocking)
     }
 
     #[with(_ptsz)]
@@ -310,12 +350,12 @@ export!(
         kind: u32,
         stream: u64,
     ) {
-        copy(in_variable(symbol, offset, size)?, from, size, kind, On(stream))
+        transfer(to_symbol(symbol, from, size, offset, kind)?, On(stream))
     }
 
     #[with(_ptds)]
     fn cudaMemcpyFromSymbol(to: u64, symbol: u64, size: u64, offset: u64, kind: u32) {
-        copy(to, in_variable(symbol, offset, size)?, size, kind, Blocking)
+        transfer(from_symbol(to, symbol, size, offset, kind)?, Blocking)
     }
 
     #[with(_ptsz)]
@@ -327,6 +367,6 @@ export!(
         kind: u32,
         stream: u64,
     ) {
-        copy(to, in_variable(symbol, offset, size)?, size, kind, On(stream))
+        transfer(from_symbol(to, symbol, size, offset, kind)?, On(stream))
     }
 );

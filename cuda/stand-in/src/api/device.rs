@@ -1,13 +1,12 @@
 //! The one device that a program sees.
 
-use std::cell::Cell;
 use std::ffi::CStr;
 
 use dxpu_cuda_wire::layout::Device;
 use dxpu_cuda_wire::{Result, Status};
 
 use super::lookup::{caller_is_compiler, caller_runtime};
-use crate::ffi::{Out, Text, value};
+use crate::ffi::{In, Out, Text};
 use crate::session::{existing, local, session};
 
 /// The attributes that read 0 whatever the GPU can do, because they need the host's memory to be
@@ -41,10 +40,6 @@ pub(super) fn bus_id(device: &Device) -> Result<String> {
     Ok(format!("{:04X}:{:02X}:{:02X}.0", domain?, bus?, slot?))
 }
 
-thread_local! {
-    static FLAGS: Cell<u32> = const { Cell::new(0) };
-}
-
 export!(
     fn cuInit(flags: u32) {
         // A helper process that only compiles must not take the GPU from its parent.
@@ -76,17 +71,12 @@ export!(
         device(ordinal).and_then(|_| out.set(0))
     }
 
-    #[also(cudaGetDevice)]
-    fn cuCtxGetDevice(out: Out<'_, i32>) {
-        cuDeviceGet(out, 0)
-    }
-
-    fn cuCtxGetDevice_v2(out: Out<'_, i32>, _context: u64) {
-        cuDeviceGet(out, 0)
-    }
-
     fn cudaChooseDevice(out: Out<'_, i32>, _wanted: u64) {
         cuDeviceGet(out, 0)
+    }
+
+    fn cudaSetValidDevices(ordinals: In<'_, i32>, count: u32) {
+        ordinals.slice(count as usize)?.iter().try_for_each(|&ordinal| device(ordinal).map(drop))
     }
 
     fn cuDeviceGetName(out: Out<'_, u8>, room: i32, ordinal: i32) {
@@ -135,26 +125,6 @@ export!(
         least.offer(priorities[0]);
         greatest.offer(priorities[1]);
         Ok(())
-    }
-
-    /// They choose how a thread waits, which here is always to poll for a while, then to sleep.
-    #[also(cuCtxSetFlags)]
-    fn cudaSetDeviceFlags(flags: u32) {
-        device(0).map(|_| FLAGS.set(flags))
-    }
-
-    #[also(cuCtxGetFlags)]
-    fn cudaGetDeviceFlags(flags: Out<'_, u32>) {
-        device(0).and_then(|_| flags.set(FLAGS.get()))
-    }
-
-    #[also(cuDevicePrimaryCtxSetFlags)]
-    fn cuDevicePrimaryCtxSetFlags_v2(ordinal: i32, flags: u32) {
-        value(|out| cuDeviceGet(out, ordinal)).and_then(|_| cudaSetDeviceFlags(flags))
-    }
-
-    fn cudaInitDevice(ordinal: i32, flags: u32, _valid: u32) {
-        cuDevicePrimaryCtxSetFlags_v2(ordinal, flags)
     }
 
     #[also(cudaProfilerStart)]

@@ -3,6 +3,7 @@
 use dxpu_cuda_wire::Status;
 
 use super::context::synchronised;
+use super::stream::check_event_flags;
 use crate::ffi::Out;
 
 export!(
@@ -28,6 +29,7 @@ export!(
     #[also(cudaEventRecordWithFlags)]
     #[with(_ptsz)]
     fn cuEventRecordWithFlags(event: u64, stream: u64, flags: u32) {
+        check_event_flags(stream, flags)?;
         call!(cuEventRecordWithFlags(event, stream, flags))
     }
 

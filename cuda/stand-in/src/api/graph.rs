@@ -55,13 +55,26 @@ fn neighbours(
     list(&ask!(ListNeighbours(node, followers))?, graph, nodes, count)
 }
 
-fn no_edge_data(edges: u64) -> Result {
+pub(super) fn no_edge_data(edges: u64) -> Result {
     if edges == 0 { Ok(()) } else { unsupported("graph edge data") }
 }
 
-/// CUDA 13's runtime put edge data before the last parameter of some functions, under the same names.
-fn edges_and_last(third: u64, fourth: u64) -> (u64, u64) {
-    if caller_runtime() == 12 { (0, third) } else { (third, fourth) }
+/// CUDA 13's runtime put edge data before the last parameters of some functions, under the same
+/// names. Gives the arguments from there on as it would have passed them.
+pub(super) fn with_edges<const N: usize>(mut last: [u64; N]) -> [u64; N] {
+    if caller_runtime() == 12 {
+        last.rotate_right(1);
+        last[0] = 0;
+    }
+    last
+}
+
+pub(super) fn forget_ended_nodes() -> Result {
+    let state = &mut *state()?;
+    let is_live = |node: &u64| state.handles.get(*node, Kind::Node).is_ok();
+    state.known.node_types.retain(|node, _| is_live(node));
+    state.known.node_arguments.retain(|node, _| is_live(node));
+    Ok(())
 }
 
 export!(
@@ -72,7 +85,7 @@ export!(
 
     #[also(cudaGraphDestroy)]
     fn cuGraphDestroy(graph: u64) {
-        call!(cuGraphDestroy(graph))
+        call!(cuGraphDestroy(graph)).and_then(|()| forget_ended_nodes())
     }
 
     #[also(cudaGraphClone)]
@@ -90,6 +103,34 @@ export!(
         list(&ask!(ListNodes(graph, true))?, graph, nodes, count)
     }
 
+    fn cuGraphGetEdges(graph: u64, from: Out<'_, u64>, to: Out<'_, u64>, count: Out<'_, usize>) {
+        let (reply, mut room) = (ask!(ListEdges(graph))?, count.get()?);
+        let (starts, ends) = reply.split_at(reply.len() / 2);
+        list(starts, graph, from, (&mut room).into()).and_then(|()| list(ends, graph, to, count))
+    }
+
+    #[also(cudaGraphGetEdges_v2)]
+    fn cuGraphGetEdges_v2(
+        graph: u64,
+        from: Out<'_, u64>,
+        to: Out<'_, u64>,
+        edges: u64,
+        count: Out<'_, usize>,
+    ) {
+        no_edge_data(edges).and_then(|()| cuGraphGetEdges(graph, from, to, count))
+    }
+
+    fn cudaGraphGetEdges(
+        graph: u64,
+        from: Out<'_, u64>,
+        to: Out<'_, u64>,
+        fourth: u64,
+        fifth: u64,
+    ) {
+        let [edges, count] = with_edges([fourth, fifth]);
+        cuGraphGetEdges_v2(graph, from, to, edges, Out::at(count))
+    }
+
     fn cuGraphNodeGetDependencies(node: u64, nodes: Out<'_, u64>, count: Out<'_, usize>) {
         neighbours(node, false, nodes, 0, count)
     }
@@ -105,7 +146,7 @@ export!(
     }
 
     fn cudaGraphNodeGetDependencies(node: u64, nodes: Out<'_, u64>, third: u64, fourth: u64) {
-        let (edges, count) = edges_and_last(third, fourth);
+        let [edges, count] = with_edges([third, fourth]);
         neighbours(node, false, nodes, edges, Out::at(count))
     }
 
@@ -124,7 +165,7 @@ export!(
     }
 
     fn cudaGraphNodeGetDependentNodes(node: u64, nodes: Out<'_, u64>, third: u64, fourth: u64) {
-        let (edges, count) = edges_and_last(third, fourth);
+        let [edges, count] = with_edges([third, fourth]);
         neighbours(node, true, nodes, edges, Out::at(count))
     }
 
@@ -150,7 +191,7 @@ export!(
         third: u64,
         fourth: u64,
     ) {
-        let (edges, count) = edges_and_last(third, fourth);
+        let [edges, count] = with_edges([third, fourth]);
         cuGraphAddDependencies_v2(graph, from, to, edges, count)
     }
 
@@ -176,7 +217,7 @@ export!(
         third: u64,
         fourth: u64,
     ) {
-        let (edges, count) = edges_and_last(third, fourth);
+        let [edges, count] = with_edges([third, fourth]);
         cuGraphRemoveDependencies_v2(graph, from, to, edges, count)
     }
 
@@ -217,6 +258,11 @@ export!(
         let why = bytemuck::try_pod_read_unaligned::<u32>(&reply.bytes).unwrap_or(1);
         info.offer([why.word(), 0, 0]);
         reply.result
+    }
+
+    #[also(cudaGraphExecGetFlags)]
+    fn cuGraphExecGetFlags(exec: u64, flags: Out<'_, u64>) {
+        call!(cuGraphExecGetFlags(exec, flags))
     }
 
     #[also(cudaGraphExecDestroy)]

@@ -1,15 +1,26 @@
-//! Adding and changing a graph's nodes.
+//! Adding nodes to a graph.
 
+use dxpu_cuda_wire::Result;
 use dxpu_cuda_wire::layout::{Copy3d, MemsetNode, Shape, Side};
-use dxpu_cuda_wire::{Result, Status};
 
-use super::copy::{RuntimeCopy, line};
-use super::graph::cuGraphDestroy;
+use super::copy::{RuntimeCopy, from_symbol, line, to_symbol};
+use super::graph::{cuGraphDestroy, forget_ended_nodes, no_edge_data, with_edges};
 use super::launch::{Arguments, prepare};
 use super::registry::function_of;
 use super::stream::*;
 use super::transfer::{When, locate, transfer};
 use crate::ffi::{In, Out, Word, unsupported, value};
+use crate::session::state;
+
+/// `CUgraphNodeType`s.
+const KERNEL: u32 = 0;
+const COPY: u32 = 1;
+const MEMSET: u32 = 2;
+const HOST: u32 = 3;
+const CHILD: u32 = 4;
+const EMPTY: u32 = 5;
+const WAIT: u32 = 6;
+const RECORD: u32 = 7;
 
 /// `CUDA_KERNEL_NODE_PARAMS_v1`, which is also `cudaKernelNodeParams`. Version 2 adds a kernel,
 /// which counts if the function is null, and a context.
@@ -29,8 +40,14 @@ pub(crate) struct HostNode {
     data: u64,
 }
 
+impl HostNode {
+    pub(super) fn launch(self, stream: u64) -> Result {
+        cuLaunchHostFunc(stream, self.function, self.data)
+    }
+}
+
 /// Hands `send` a kernel node's function, shape and packed arguments.
-fn with_kernel(
+pub(super) fn with_kernel(
     node: In<'_, KernelNode<'_>>,
     version_2: bool,
     send: impl FnOnce(u64, &Shape, &[u8]) -> Result,
@@ -41,14 +58,11 @@ fn with_kernel(
     prepare(function, &shape, arguments, |packed| send(function, &shape, packed))
 }
 
-/// Adds work that involves the host. In the box that takes several nodes, so it is captured from a
-/// stream and added as a child graph.
-fn add_captured(
-    out: Out<'_, u64>,
-    graph: u64,
-    after: In<'_, u64>,
-    count: u64,
+/// Hands `with` a graph of work that involves the host. In the box such work takes several nodes,
+/// so it is captured from a stream, and stands in a graph as a child.
+pub(super) fn with_captured(
     work: impl FnOnce(u64) -> Result,
+    with: impl FnOnce(u64) -> Result,
 ) -> Result {
     let stream = value(|out| cuStreamCreate(out, 1))?;
     let child = cuStreamBeginCapture_v2(stream, 2).and_then(|()| {
@@ -58,12 +72,23 @@ fn add_captured(
     });
     cuStreamDestroy_v2(stream)?;
     let (child, result) = child?;
-    result
-        .and_then(|()| cuGraphAddChildGraphNode(out, graph, after, count, child))
-        .and(cuGraphDestroy(child))
+    result.and_then(|()| with(child)).and(cuGraphDestroy(child))
 }
 
-fn is_on_device(copy: &Copy3d) -> bool {
+fn add_captured(
+    out: Out<'_, u64>,
+    graph: u64,
+    after: In<'_, u64>,
+    count: u64,
+    kind: u32,
+    work: impl FnOnce(u64) -> Result,
+) -> Result {
+    with_captured(work, |child| cuGraphAddChildGraphNode(out, graph, after, count, child))?;
+    state()?.known.node_types.insert(out.get()?, kind);
+    Ok(())
+}
+
+pub(super) fn is_on_device(copy: &Copy3d) -> bool {
     copy.from.memory == Side::DEVICE && copy.to.memory == Side::DEVICE
 }
 
@@ -72,60 +97,47 @@ fn add_copy(out: Out<'_, u64>, graph: u64, after: In<'_, u64>, count: u64, copy:
     if is_on_device(&copy) {
         return call!(cuGraphAddMemcpyNode(out, graph, after, count, &copy, 0));
     }
-    add_captured(out, graph, after, count, |stream| transfer(copy, When::On(stream)))
+    add_captured(out, graph, after, count, COPY, |stream| transfer(copy, When::On(stream)))
 }
 
-fn change_copy(exec: u64, node: u64, copy: Copy3d) -> Result {
-    let copy = locate(copy)?;
-    if !is_on_device(&copy) {
-        return unsupported("changing a graph's copy to or from the host");
+fn add_kernel(
+    out: Out<'_, u64>,
+    graph: u64,
+    after: In<'_, u64>,
+    count: u64,
+    kernel: In<'_, KernelNode<'_>>,
+    version_2: bool,
+) -> Result {
+    with_kernel(kernel, version_2, |function, shape, packed| {
+        call!(AddKernelNode(out, graph, after, count, function, shape, packed.len(), packed))
+    })
+}
+
+/// `params` is `CUgraphNodeParams` or `cudaGraphNodeParams`: a type, and 16 bytes on, what the call
+/// for that type takes. A copy's description comes after another 16.
+fn add_any(
+    out: Out<'_, u64>,
+    graph: u64,
+    after: In<'_, u64>,
+    count: u64,
+    params: u64,
+    runtime: bool,
+) -> Result {
+    let (kind, at) = (In::<u32>::at(params).get()?, params + 16);
+    let handle = || In::<u64>::at(at).get();
+    match kind {
+        KERNEL => add_kernel(out, graph, after, count, In::at(at), !runtime),
+        COPY if runtime => cudaGraphAddMemcpyNode(out, graph, after, count, In::at(at + 16)),
+        COPY => cuGraphAddMemcpyNode(out, graph, after, count, In::at(at + 16)),
+        MEMSET => cuGraphAddMemsetNode(out, graph, after, count, In::at(at)),
+        HOST => cuGraphAddHostNode(out, graph, after, count, In::at(at)),
+        CHILD => cuGraphAddChildGraphNode(out, graph, after, count, handle()?),
+        EMPTY => cuGraphAddEmptyNode(out, graph, after, count),
+        WAIT => cuGraphAddEventWaitNode(out, graph, after, count, handle()?),
+        RECORD => cuGraphAddEventRecordNode(out, graph, after, count, handle()?),
+        _ => unsupported(&format!("a graph node of type {kind}")),
     }
-    call!(cuGraphExecMemcpyNodeSetParams(exec, node, &copy, 0))
 }
-
-/// Exports the three calls about kernel nodes, for one version of their parameters.
-macro_rules! kernel_nodes {
-    ($version_2:literal: $add:ident $set:ident $set_exec:ident) => {
-        export!(
-            fn $add(
-                out: Out<'_, u64>,
-                graph: u64,
-                after: In<'_, u64>,
-                count: u64,
-                kernel: In<'_, KernelNode<'_>>,
-            ) {
-                with_kernel(kernel, $version_2, |function, shape, packed| {
-                    call!(AddKernelNode(
-                        out,
-                        graph,
-                        after,
-                        count,
-                        function,
-                        shape,
-                        packed.len(),
-                        packed
-                    ))
-                })
-            }
-
-            fn $set(node: u64, kernel: In<'_, KernelNode<'_>>) {
-                with_kernel(kernel, $version_2, |function, shape, packed| {
-                    call!(SetKernelNode(node, function, shape, packed.len(), packed))
-                })
-            }
-
-            fn $set_exec(exec: u64, node: u64, kernel: In<'_, KernelNode<'_>>) {
-                with_kernel(kernel, $version_2, |function, shape, packed| {
-                    call!(SetExecKernelNode(exec, node, function, shape, packed.len(), packed))
-                })
-            }
-        );
-    };
-}
-
-kernel_nodes!(false: cuGraphAddKernelNode cuGraphKernelNodeSetParams cuGraphExecKernelNodeSetParams);
-kernel_nodes!(true: cuGraphAddKernelNode_v2 cuGraphKernelNodeSetParams_v2 cuGraphExecKernelNodeSetParams_v2);
-kernel_nodes!(false: cudaGraphAddKernelNode cudaGraphKernelNodeSetParams cudaGraphExecKernelNodeSetParams);
 
 export!(
     #[also(cudaGraphAddEmptyNode)]
@@ -174,9 +186,7 @@ export!(
         count: u64,
         host: In<'_, HostNode>,
     ) {
-        let HostNode { function, data } = host.get()?;
-        function.ok_or(Status::INVALID_VALUE)?;
-        add_captured(out, graph, after, count, |stream| cuLaunchHostFunc(stream, function, data))
+        add_captured(out, graph, after, count, HOST, |stream| host.get()?.launch(stream))
     }
 
     #[also(cudaGraphAddMemsetNode)]
@@ -188,11 +198,6 @@ export!(
         memset: In<'_, MemsetNode>,
     ) {
         call!(cuGraphAddMemsetNode(out, graph, after, count, memset, 0))
-    }
-
-    #[also(cudaGraphExecMemsetNodeSetParams)]
-    fn cuGraphExecMemsetNodeSetParams(exec: u64, node: u64, memset: In<'_, MemsetNode>) {
-        call!(cuGraphExecMemsetNodeSetParams(exec, node, memset, 0))
     }
 
     fn cuGraphAddMemcpyNode(
@@ -228,37 +233,95 @@ export!(
         add_copy(out, graph, after, count, line(to, from, size, kind)?)
     }
 
-    fn cuGraphExecMemcpyNodeSetParams(exec: u64, node: u64, copy: In<'_, Copy3d>) {
-        change_copy(exec, node, copy.get()?)
-    }
-
-    fn cudaGraphExecMemcpyNodeSetParams(exec: u64, node: u64, copy: In<'_, RuntimeCopy>) {
-        change_copy(exec, node, copy.get()?.to_driver()?)
-    }
-
-    fn cudaGraphExecMemcpyNodeSetParams1D(
-        exec: u64,
-        node: u64,
-        to: u64,
+    fn cudaGraphAddMemcpyNodeToSymbol(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        count: u64,
+        symbol: u64,
         from: u64,
         size: u64,
+        offset: u64,
         kind: u32,
     ) {
-        change_copy(exec, node, line(to, from, size, kind)?)
+        add_copy(out, graph, after, count, to_symbol(symbol, from, size, offset, kind)?)
+    }
+
+    fn cudaGraphAddMemcpyNodeFromSymbol(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        count: u64,
+        to: u64,
+        symbol: u64,
+        size: u64,
+        offset: u64,
+        kind: u32,
+    ) {
+        add_copy(out, graph, after, count, from_symbol(to, symbol, size, offset, kind)?)
+    }
+
+    #[also(cudaGraphAddKernelNode)]
+    fn cuGraphAddKernelNode(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        count: u64,
+        kernel: In<'_, KernelNode<'_>>,
+    ) {
+        add_kernel(out, graph, after, count, kernel, false)
+    }
+
+    fn cuGraphAddKernelNode_v2(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        count: u64,
+        kernel: In<'_, KernelNode<'_>>,
+    ) {
+        add_kernel(out, graph, after, count, kernel, true)
+    }
+
+    fn cuGraphAddNode(out: Out<'_, u64>, graph: u64, after: In<'_, u64>, count: u64, params: u64) {
+        add_any(out, graph, after, count, params, false)
+    }
+
+    fn cuGraphAddNode_v2(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        edges: u64,
+        count: u64,
+        params: u64,
+    ) {
+        no_edge_data(edges).and_then(|()| add_any(out, graph, after, count, params, false))
+    }
+
+    fn cudaGraphAddNode_v2(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        edges: u64,
+        count: u64,
+        params: u64,
+    ) {
+        no_edge_data(edges).and_then(|()| add_any(out, graph, after, count, params, true))
+    }
+
+    fn cudaGraphAddNode(
+        out: Out<'_, u64>,
+        graph: u64,
+        after: In<'_, u64>,
+        fourth: u64,
+        fifth: u64,
+        sixth: u64,
+    ) {
+        let [edges, count, params] = with_edges([fourth, fifth, sixth]);
+        cudaGraphAddNode_v2(out, graph, after, edges, count, params)
     }
 
     #[also(cudaGraphDestroyNode)]
     fn cuGraphDestroyNode(node: u64) {
-        call!(cuGraphDestroyNode(node))
-    }
-
-    #[also(cudaGraphNodeGetType)]
-    fn cuGraphNodeGetType(node: u64, kind: Out<'_, u32>) {
-        call!(cuGraphNodeGetType(node, kind))
-    }
-
-    #[also(cudaGraphNodeSetEnabled)]
-    fn cuGraphNodeSetEnabled(exec: u64, node: u64, enabled: u32) {
-        call!(cuGraphNodeSetEnabled(exec, node, enabled))
+        call!(cuGraphDestroyNode(node)).and_then(|()| forget_ended_nodes())
     }
 );

@@ -1,6 +1,6 @@
 //! Launching kernels. The host makes the checks that CUDA makes at the call, and posts the rest.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use dxpu_cuda_wire::layout::{LaunchAttribute, Shape};
@@ -50,11 +50,15 @@ pub(crate) struct Arguments<'a> {
     extra: In<'a, u64>,
 }
 
+/// A grid, a block, shared memory and a stream.
+type Configuration = (Dim3, Dim3, u64, u64);
+
 thread_local! {
     /// The last launch's buffer, for the next to use.
     static PACKED: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-    /// What `<<<…>>>` said. A launch's arguments may hold another launch.
-    static CONFIGURATIONS: Cell<Vec<(Dim3, Dim3, u64, u64)>> = const { Cell::new(Vec::new()) };
+    /// What `<<<…>>>` said; a launch's arguments may hold another launch. Not a `Vec`, which would
+    /// be gone when exit handlers launch.
+    static CONFIGURATIONS: RefCell<[Option<Configuration>; 16]> = const { RefCell::new([None; 16]) };
 }
 
 impl Arguments<'_> {
@@ -310,12 +314,11 @@ export!(
     }
 
     fn __cudaPushCallConfiguration(grid: Dim3, block: Dim3, shared: u64, stream: u64) {
-        let pushed = CONFIGURATIONS.try_with(|stack| {
-            let mut all = stack.take();
-            all.push((grid, block, shared, stream));
-            stack.set(all);
-        });
-        pushed.map_err(|_| Status::DEINITIALIZED)
+        CONFIGURATIONS.with_borrow_mut(|all| {
+            let free = all.iter_mut().find(|slot| slot.is_none()).ok_or(OUT_OF_RESOURCES)?;
+            *free = Some((grid, block, shared, stream));
+            Ok(())
+        })
     }
 
     fn __cudaPopCallConfiguration(
@@ -324,9 +327,9 @@ export!(
         shared: Out<'_, u64>,
         stream: Out<'_, u64>,
     ) {
-        let mut all = CONFIGURATIONS.try_with(Cell::take).unwrap_or_default();
-        let last = all.pop().ok_or(MISSING_CONFIGURATION)?;
-        CONFIGURATIONS.set(all);
+        let last =
+            CONFIGURATIONS.with_borrow_mut(|all| all.iter_mut().rev().find_map(Option::take));
+        let last = last.ok_or(MISSING_CONFIGURATION)?;
         grid.set(last.0).and(block.set(last.1)).and(shared.set(last.2)).and(stream.set(last.3))
     }
 

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use dxpu_cuda_wire::{Result, Status};
 
 use super::device::API_VERSION;
-use crate::ffi::{Out, PER_THREAD, Text, say};
+use crate::ffi::{Family, Out, PER_THREAD, Text, say};
 
 /// `CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM`.
 const PER_THREAD_STREAM: u64 = 2;
@@ -57,7 +57,9 @@ fn find(name: &str, version: i32, per_thread: bool) -> Option<u64> {
     let mut names = revisions
         .iter()
         .flat_map(|revision| streams.iter().map(move |stream| format!("{name}{revision}{stream}")));
-    names.find_map(|name| own_symbol(&name)).filter(|_| name.starts_with("cu"))
+    names
+        .find_map(|name| own_symbol(&name))
+        .filter(|_| name.starts_with("cu") && Family::of(name) == Family::Driver)
 }
 
 /// The start of glibc's `link_map`.

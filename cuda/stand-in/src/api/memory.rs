@@ -4,7 +4,7 @@ use dxpu_cuda_wire::{Result, Status};
 use dxpu_tlp::memory::Region;
 
 use super::context::{cuCtxSynchronize, current};
-use super::device::device;
+use super::stream::any_capture;
 use crate::ffi::{In, Out, unsupported, value};
 use crate::session::state::{Owner, Pinned};
 use crate::session::{local, session, state};
@@ -13,48 +13,57 @@ const ALREADY_REGISTERED: Status = Status(712);
 const NOT_REGISTERED: Status = Status(713);
 /// `CU_MEMHOSTREGISTER_IOMEMORY`.
 const IO_MEMORY: u32 = 4;
+/// All `CU_MEMHOSTALLOC_…` flags, and all `CU_MEMHOSTREGISTER_…` flags.
+const ALLOC_FLAGS: u32 = 7;
+const REGISTER_FLAGS: u32 = 15;
 
-fn allocated(out: Out<'_, u64>, address: u64, size: u64) -> Result {
+pub(super) fn allocated(out: Out<'_, u64>, address: u64, size: u64) -> Result {
     state()?.known.device.insert(address, size, Owner::Context(current()));
     out.set(address)
 }
 
-fn forget(address: u64) -> Result {
+pub(super) fn forget(address: u64) -> Result {
     let removed =
         state()?.known.device.remove_if(address, |owner| matches!(owner, Owner::Context(_)));
     removed.map(drop).ok_or(Status::INVALID_VALUE)
 }
 
 /// Waits until nothing can reach this pinned memory any more, and frees it if it is ours.
-fn unpin(start: u64, ours: bool) -> Option<Result> {
-    let session = session().ok()?;
-    let (size, pinned) =
-        session.state().pinned.remove_if(start, |pinned| pinned.memory.is_some() == ours)?;
-    let in_graphs = !session.state().known.captures.is_empty();
-    let result = if in_graphs { Err(Status::CAPTURE_UNSUPPORTED) } else { cuCtxSynchronize() };
+fn unpin(start: u64, ours: bool, if_unknown: Status) -> Result {
+    let session = session()?;
+    session.check()?;
+    if any_capture()? {
+        return Err(Status::CAPTURE_UNSUPPORTED);
+    }
+    let fits = |pinned: &Pinned| pinned.memory.is_some() == ours;
+    let (size, pinned) = session.state().pinned.remove_if(start, fits).ok_or(if_unknown)?;
+    let result = cuCtxSynchronize();
     session.unmap(start..start + size);
     if result.and(call!(Ping())).is_err() {
         // A copy may still be mapped.
         std::mem::forget(pinned);
     }
-    Some(result)
+    result
 }
 
 /// A `CUpointer_attribute` of an address: its value and size. `None` if CUDA does not know the address.
 fn pointer_attribute(key: u32, address: u64) -> Result<Option<(u64, usize)>> {
     let state = local()?.state();
-    let (range, on_device) =
+    let (range, on_device, context) =
         match (state.known.device.around(address), state.pinned.around(address)) {
-            (Some((range, _)), _) => (range, true),
-            (_, Some((range, _))) => (range, false),
+            (Some((range, &Owner::Context(context))), _) => (range, true, context),
+            (Some((range, _)), _) => (range, true, current()),
+            (_, Some((range, _))) => (range, false, current()),
             _ => return Ok(None),
         };
     Ok(Some(match key {
-        1 => (current(), 8),
+        1 => (context, 8),
         2 => (if on_device { 2 } else { 1 }, 4),
         3 | 4 if on_device != (key == 3) => return Ok(None),
         3 | 4 => (address, 8),
-        6 | 8 | 9 | 10 | 15 => (0, 4),
+        6 | 8 | 9 | 10 | 15 | 21 => (0, 4),
+        14 => (0, 8),
+        16 => (3, 4),
         11 | 19 => (range.start, 8),
         12 | 18 => (range.end - range.start, 8),
         13 => (1, 4),
@@ -122,61 +131,14 @@ export!(
     /// It waits for the GPU, as CUDA's does, since programs rely on that.
     #[also(cudaFree)]
     fn cuMemFree_v2(address: u64) {
+        session()?.check()?;
         if address == 0 {
-            return session()?.link.check();
+            return Ok(());
         }
         forget(address)?;
-        let capturing = !state()?.known.captures.is_empty();
-        call!(cuMemFree_v2(address))?;
-        if capturing { Ok(()) } else { cuCtxSynchronize() }
-    }
-
-    #[also(cudaMallocAsync)]
-    #[with(_ptsz)]
-    fn cuMemAllocAsync(out: Out<'_, u64>, size: u64, stream: u64) {
-        if size == 0 {
-            return out.set(0);
-        }
-        allocated(
-            out.needed()?,
-            value(|address| call!(cuMemAllocAsync(address, size, stream)))?,
-            size,
-        )
-    }
-
-    #[also(cudaFreeAsync)]
-    #[with(_ptsz)]
-    fn cuMemFreeAsync(address: u64, stream: u64) {
-        if address == 0 {
-            Ok(())
-        } else {
-            forget(address).and_then(|()| call!(cuMemFreeAsync(address, stream)))
-        }
-    }
-
-    #[also(cudaDeviceGetDefaultMemPool, cuDeviceGetMemPool, cudaDeviceGetMemPool)]
-    fn cuDeviceGetDefaultMemPool(out: Out<'_, u64>, ordinal: i32) {
-        device(ordinal)?;
-        if state()?.known.default_pool == 0 {
-            let pool = value(|pool| call!(cuDeviceGetDefaultMemPool(pool, ordinal)))?;
-            state()?.known.default_pool = pool;
-        }
-        out.set(state()?.known.default_pool)
-    }
-
-    #[also(cudaMemPoolSetAttribute)]
-    fn cuMemPoolSetAttribute(pool: u64, key: u32, value: In<'_, u8>) {
-        call!(cuMemPoolSetAttribute(pool, key, value))
-    }
-
-    #[also(cudaMemPoolGetAttribute)]
-    fn cuMemPoolGetAttribute(pool: u64, key: u32, value: Out<'_, u8>) {
-        call!(cuMemPoolGetAttribute(pool, key, value))
-    }
-
-    #[also(cudaMemPoolTrimTo)]
-    fn cuMemPoolTrimTo(pool: u64, keep: u64) {
-        call!(cuMemPoolTrimTo(pool, keep))
+        // First, or the box would wait inside the driver, and other threads' calls behind it.
+        let waited = if any_capture()? { Ok(()) } else { cuCtxSynchronize() };
+        call!(cuMemFree_v2(address)).and(waited)
     }
 
     fn cuMemGetAddressRange_v2(base: Out<'_, u64>, size: Out<'_, u64>, address: u64) {
@@ -195,7 +157,10 @@ export!(
     /// The proxy reaches any memory of this process, so pinning only makes the pages present.
     #[also(cudaHostAlloc)]
     fn cuMemHostAlloc(out: Out<'_, u64>, size: u64, flags: u32) {
-        session().and(out.set(0))?;
+        session()?.check().and(out.set(0))?;
+        if flags & !ALLOC_FLAGS != 0 {
+            return Err(Status::INVALID_VALUE);
+        }
         if size == 0 {
             return Ok(());
         }
@@ -219,15 +184,14 @@ export!(
 
     #[also(cudaFreeHost)]
     fn cuMemFreeHost(start: u64) {
-        session()?;
-        if start == 0 { Ok(()) } else { unpin(start, true).unwrap_or(Err(Status::INVALID_VALUE)) }
+        if start == 0 { session()?.check() } else { unpin(start, true, Status::INVALID_VALUE) }
     }
 
     #[also(cudaHostRegister, cuMemHostRegister)]
     fn cuMemHostRegister_v2(start: u64, size: u64, flags: u32) {
         let end = start
             .checked_add(size)
-            .filter(|_| start != 0 && size != 0)
+            .filter(|_| start != 0 && size != 0 && flags & !REGISTER_FLAGS == 0)
             .ok_or(Status::INVALID_VALUE)?;
         if flags & IO_MEMORY != 0 {
             return unsupported("registering another device's memory");
@@ -247,7 +211,7 @@ export!(
 
     #[also(cudaHostUnregister)]
     fn cuMemHostUnregister(start: u64) {
-        session().and_then(|_| unpin(start, false).unwrap_or(Err(NOT_REGISTERED)))
+        unpin(start, false, NOT_REGISTERED)
     }
 
     #[also(cudaHostGetFlags)]
@@ -263,7 +227,8 @@ export!(
     /// Unlike the above, it gives zeros for an address that it does not know.
     fn cuPointerGetAttributes(count: u32, keys: In<'_, u32>, outs: In<'_, u64>, address: u64) {
         for (&key, &out) in keys.slice(count as usize)?.iter().zip(outs.slice(count as usize)?) {
-            let unknown = (0, if matches!(key, 1 | 3 | 4 | 11 | 12 | 18 | 19) { 8 } else { 4 });
+            let unknown =
+                (0, if matches!(key, 1 | 3 | 4 | 11 | 12 | 14 | 18 | 19) { 8 } else { 4 });
             let (value, size) = pointer_attribute(key, address)?.unwrap_or(unknown);
             Out::at(out).set_all(&value.to_le_bytes()[..size])?;
         }

@@ -2,6 +2,7 @@
 
 use dxpu_cuda_wire::{Result, Status};
 
+use super::copy::Extent;
 use super::stream;
 use super::transfer::mode_for;
 use crate::session::state;
@@ -55,6 +56,44 @@ fn set_pinned(
     };
     stream::run_in_turn(stream, run)
 }
+
+/// `cudaPitchedPtr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Pitched {
+    address: u64,
+    pitch: u64,
+    width: u64,
+    height: u64,
+}
+
+export!(
+    #[with(_ptsz)]
+    fn cudaMemset3DAsync(to: Pitched, value: u32, extent: Extent, stream: u64) {
+        let Extent { width, height, depth } = extent;
+        if depth <= 1 || height == to.height || width == 0 || height == 0 {
+            return set(
+                to.address,
+                to.pitch,
+                value,
+                1,
+                width,
+                height.saturating_mul(depth),
+                stream,
+            );
+        }
+        let slice = to.pitch.checked_mul(to.height).filter(|_| height < to.height);
+        (0..depth).try_for_each(|z| {
+            let start = slice.and_then(|slice| slice.checked_mul(z)?.checked_add(to.address));
+            set(start.ok_or(Status::INVALID_VALUE)?, to.pitch, value, 1, width, height, stream)
+        })
+    }
+
+    #[with(_ptds)]
+    fn cudaMemset3D(to: Pitched, value: u32, extent: Extent) {
+        cudaMemset3DAsync(to, value, extent, 0)
+    }
+);
 
 /// Exports the four functions for one size of element.
 macro_rules! memsets {

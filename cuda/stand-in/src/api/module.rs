@@ -1,25 +1,20 @@
 //! Modules and libraries. With one context, a library is a module and a kernel is a function.
 
-use std::ffi::{OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_char;
 
-use dxpu_cuda_wire::layout::{Kernel, is_plain_jit_option};
+use dxpu_cuda_wire::layout::Kernel;
 use dxpu_cuda_wire::{Kind, Result, Status, image};
 
-use super::device::device;
-use crate::ffi::{In, Out, Text, Word, say, unsupported};
+use super::device::{attribute, device};
+use super::jit::{Options, read_file};
+use crate::ffi::{In, Out, Text, Word, value};
 use crate::session::state::{Function, Owner};
-use crate::session::{local, state};
+use crate::session::{Reply, local, state};
 
 /// Images from this size up are kept in the box, and offered by their hash first.
 const KEEP_FROM: usize = 256 << 10;
 /// Starts the runtime's wrapper around a fat binary. Its address is 8 bytes on.
 const WRAPPER: [u8; 4] = 0x4662_43b1u32.to_le_bytes();
-
-/// `CUjit_option`s that the host fills in.
-const WALL_TIME: u32 = 2;
-const INFO_LOG: u32 = 3;
-const ERROR_LOG: u32 = 5;
 
 /// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 const MAX_SHARED: u32 = 8;
@@ -39,14 +34,20 @@ fn whole<'a>(start: In<'a, u8>) -> Result<&'a [u8]> {
     }
 }
 
-/// On failure, also gives the compiler's log.
-fn load(out: Out<'_, u64>, image: &[u8], options: &[[u64; 2]]) -> (Result, Vec<u8>) {
+fn load(out: Out<'_, u64>, image: &[u8], options: &[[u64; 2]]) -> Reply {
     let keep = image.len() >= KEEP_FROM && options.is_empty();
     if keep && call!(LoadKept(out, blake3::hash(image).as_bytes())).is_ok() {
-        return (Ok(()), Vec::new());
+        return Ok(()).into();
     }
-    let reply = exchange!(None, Load(out, options.len(), options, keep, image.len(), image));
-    (reply.result, reply.bytes)
+    exchange!(None, Load(out, options.len(), options, keep, image.len(), image))
+}
+
+/// A file's image, which is known to lie within it.
+fn read_image(path: Text<'_>) -> Result<Vec<u8>> {
+    let mut bytes = read_file(path)?;
+    bytes.push(0);
+    let is_whole = image::check(&bytes).is_ok() && !bytes.starts_with(&WRAPPER);
+    if is_whole { Ok(bytes) } else { Err(Status::INVALID_IMAGE) }
 }
 
 pub(super) fn with_function<T>(
@@ -65,37 +66,8 @@ export!(
         keys: In<'_, u32>,
         values: Out<'_, u64>,
     ) {
-        let keys = keys.slice(count as usize)?;
-        let slot = |index: usize| Out::<u64>::at(values.word() + 8 * index as u64);
-        let mut options = Vec::new();
-        for (index, &key) in
-            keys.iter().enumerate().filter(|(_, key)| !(WALL_TIME..=ERROR_LOG + 1).contains(key))
-        {
-            if !is_plain_jit_option(key.into()) {
-                return unsupported(&format!("JIT option {key}"));
-            }
-            options.push([key.into(), slot(index).get()? & 0xffff_ffff]);
-        }
-        let start = std::time::Instant::now();
-        let (result, log) = load(out, whole(image)?, &options);
-        let find = |key| keys.iter().position(|&given| given == key).map(slot);
-        if let Some(time) = find(WALL_TIME) {
-            time.set((start.elapsed().as_secs_f32() * 1e3).to_bits().into())?;
-        }
-        for (key, text) in [(INFO_LOG, &[][..]), (ERROR_LOG, &log)] {
-            if let Some((buffer, size)) = find(key).zip(find(key + 1)) {
-                let room = size.get()? as u32 as usize;
-                let _ = Out::at(buffer.get()?).set_text(text, room);
-                size.set(text.len().min(room) as u64)?;
-            }
-        }
-        if result.is_err() && !log.is_empty() && find(ERROR_LOG).is_none() {
-            say(format!(
-                "the box cannot load a module: {}",
-                String::from_utf8_lossy(&log).trim_end()
-            ));
-        }
-        result
+        let (options, image) = (Options::read(count, keys, values)?, whole(image)?);
+        options.report(|| load(out, image, &options.plain)).map(drop)
     }
 
     #[also(cuModuleLoadFatBinary)]
@@ -112,7 +84,9 @@ export!(
         values: Out<'_, u64>,
         count: u32,
     ) {
-        cuModuleLoadDataEx(out, image, count, keys, values)
+        cuModuleLoadDataEx(out, image, count, keys, values)?;
+        state()?.known.libraries.insert(out.get()?);
+        Ok(())
     }
 
     #[also(cudaLibraryLoadFromFile)]
@@ -123,24 +97,18 @@ export!(
         values: Out<'_, u64>,
         count: u32,
     ) {
-        let mut bytes = std::fs::read(OsStr::from_bytes(path.text()?.to_bytes()))
-            .map_err(|_| Status::FILE_NOT_FOUND)?;
-        bytes.push(0);
-        image::check(&bytes)
-            .ok()
-            .filter(|()| !bytes.starts_with(&WRAPPER))
-            .ok_or(Status::INVALID_IMAGE)?;
-        cuModuleLoadDataEx(out, In::at(bytes.as_ptr() as u64), count, keys, values)
+        cuLibraryLoadData(out, In::at(read_image(path)?.as_ptr() as u64), keys, values, count)
     }
 
     fn cuModuleLoad(out: Out<'_, u64>, path: Text<'_>) {
-        cuLibraryLoadFromFile(out, path, In::NULL, Out::NULL, 0)
+        cuModuleLoadData(out, In::at(read_image(path)?.as_ptr() as u64))
     }
 
     #[also(cuLibraryUnload, cudaLibraryUnload)]
     fn cuModuleUnload(module: u64) {
         call!(cuModuleUnload(module))?;
         let known = &mut state()?.known;
+        known.libraries.remove(&module);
         known.device.remove_all(|owner| *owner == Owner::Module(module));
         for (_, function) in known.functions_by_name.extract_if(|(owner, _), _| *owner == module) {
             known.functions.remove(&function);
@@ -188,6 +156,15 @@ export!(
         address.offer(start);
         size.offer(length);
         Ok(())
+    }
+
+    /// `CU_FUNCTION_LOADING_STATE_LOADED`: finding a function loads it.
+    fn cuFuncIsLoaded(loaded: Out<'_, u32>, function: u64) {
+        with_function(function, |_| loaded.set(1))
+    }
+
+    fn cuFuncLoad(function: u64) {
+        with_function(function, |_| Ok(()))
     }
 
     fn cuLibraryGetModule(out: Out<'_, u64>, library: u64) {
@@ -270,24 +247,40 @@ export!(
         grid: Out<'_, i32>,
         threads: Out<'_, i32>,
         function: u64,
-        shared_for: u64,
+        shared_for: Option<extern "C" fn(i32) -> u64>,
         shared: u64,
         limit: i32,
         flags: u32,
     ) {
-        if shared_for != 0 {
-            return unsupported("an occupancy callback");
+        let Some(shared_for) = shared_for else {
+            return call!(cuOccupancyMaxPotentialBlockSizeWithFlags(
+                grid, threads, function, 0, shared, limit, flags
+            ));
+        };
+        let most = with_function(function, |function| Ok(function.limits.max_threads as i32))?;
+        let most = if limit > 0 { most.min(limit) } else { most };
+        let (warp, processors) = (attribute(device(0)?, 10)?, attribute(device(0)?, 16)?);
+        // The most threads on a multiprocessor, and of those sizes the largest.
+        let mut best = (0, 0, 0);
+        for size in (1..=most).filter(|&size| size == most || size % warp == 0) {
+            let blocks = value(|blocks| {
+                let shared = shared_for(size);
+                cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+                    blocks, function, size, shared, flags,
+                )
+            })?;
+            if blocks > 0 {
+                best = best.max((blocks * size, size, blocks));
+            }
         }
-        call!(cuOccupancyMaxPotentialBlockSizeWithFlags(
-            grid, threads, function, 0, shared, limit, flags
-        ))
+        grid.set(best.2 * processors).and(threads.set(best.1))
     }
 
     fn cuOccupancyMaxPotentialBlockSize(
         grid: Out<'_, i32>,
         threads: Out<'_, i32>,
         function: u64,
-        shared_for: u64,
+        shared_for: Option<extern "C" fn(i32) -> u64>,
         shared: u64,
         limit: i32,
     ) {

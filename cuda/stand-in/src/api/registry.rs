@@ -14,7 +14,6 @@ use crate::ffi::{In, Out, Text, Word, lock, unsupported, value};
 use crate::session::{existing, state};
 
 const INVALID_SYMBOL: Status = Status(13);
-const INVALID_FUNCTION: Status = Status(98);
 
 /// What a fat binary's handle points to. nvcc's code reads its first word.
 #[repr(C)]
@@ -110,9 +109,10 @@ pub(super) fn function_of(stub: u64) -> Result<u64> {
     if let Some(function) = known {
         return Ok(function);
     }
-    let (module, name) = find(stub).ok_or(INVALID_FUNCTION)??;
-    let function = value(|out| cuModuleGetFunction(out, module, name))
-        .map_err(|status| if status == Status::NOT_FOUND { INVALID_FUNCTION } else { status })?;
+    let (module, name) = find(stub).ok_or(Status::INVALID_FUNCTION)??;
+    let function = value(|out| cuModuleGetFunction(out, module, name)).map_err(|status| {
+        if status == Status::NOT_FOUND { Status::INVALID_FUNCTION } else { status }
+    })?;
     state()?.known.registered.insert(stub, function);
     Ok(function)
 }

@@ -5,9 +5,9 @@ use std::cell::Cell;
 use dxpu_cuda_wire::{Kind, Result, Status};
 
 use super::context::{current, synchronised};
-use super::graph::adopt;
+use super::graph::{adopt, no_edge_data, with_edges};
 use super::lookup::caller_runtime;
-use crate::ffi::{In, Out, PER_THREAD, value};
+use crate::ffi::{In, Out, PER_THREAD, Word, value};
 use crate::session::{existing, local, session, state};
 
 /// `CU_STREAM_PER_THREAD`.
@@ -45,13 +45,13 @@ pub(crate) fn resolve(stream: u64) -> Result<u64> {
     own.unwrap_or(Ok(1))
 }
 
-fn check(stream: u64) -> Result {
+pub(super) fn check(stream: u64) -> Result {
     let stream = resolve(stream)?;
     local()?.state().handles.get(stream, Kind::Stream).map(drop)
 }
 
 /// Whether the box has to be asked about capture.
-fn any_capture() -> Result<bool> {
+pub(super) fn any_capture() -> Result<bool> {
     Ok(!state()?.known.captures.is_empty())
 }
 
@@ -59,10 +59,26 @@ pub(super) fn is_capturing(stream: u64) -> Result<bool> {
     Ok(any_capture()? && value::<u32>(|status| call!(cuStreamIsCapturing(stream, status)))? != 0)
 }
 
-/// Has the stream run `function` on the host.
-pub(super) fn run_on(stream: u64, function: impl Fn() + Send + Sync + 'static) -> Result {
-    check(stream)?;
-    call!(Callback(stream, session()?.add_callback(function, is_capturing(stream)?)))
+/// The one flag of recording an event, and of waiting for one, is for captures.
+pub(super) fn check_event_flags(stream: u64, flags: u32) -> Result {
+    match flags {
+        0 => Ok(()),
+        1 if is_capturing(stream)? => Ok(()),
+        1 => Err(Status::ILLEGAL_STATE),
+        _ => Err(Status::INVALID_VALUE),
+    }
+}
+
+/// Has the stream run `function` on the host, or else gives it the error that ended the context.
+fn call_back(stream: u64, function: impl Fn(Result) + Send + Sync + 'static) -> Result {
+    let session = check(stream).and_then(|()| session())?;
+    let number = session.check().and_then(|()| is_capturing(stream));
+    let number = number.map(|in_graph| session.add_callback(function, in_graph))?;
+    call!(Callback(stream, number)).inspect_err(|_| session.callbacks.remove(number))
+}
+
+fn run_on(stream: u64, function: impl Fn() + Send + Sync + 'static) -> Result {
+    call_back(stream, move |result| _ = result.map(|()| function()))
 }
 
 /// Runs `function` after the stream's work: before returning, unless the stream is being captured.
@@ -114,7 +130,8 @@ export!(
     #[also(cudaStreamWaitEvent)]
     #[with(_ptsz)]
     fn cuStreamWaitEvent(stream: u64, event: u64, flags: u32) {
-        call!(cuStreamWaitEvent(stream, event, flags))
+        check_event_flags(stream, flags)
+            .and_then(|()| call!(cuStreamWaitEvent(stream, event, flags)))
     }
 
     #[also(cudaStreamGetFlags)]
@@ -146,6 +163,12 @@ export!(
         check(stream).and_then(|()| context.set(current()))
     }
 
+    #[with(_ptsz)]
+    fn cuStreamGetCtx_v2(stream: u64, context: Out<'_, u64>, green: Out<'_, u64>) {
+        green.offer(0);
+        cuStreamGetCtx(stream, context)
+    }
+
     #[also(cudaStreamSetAttribute)]
     #[with(_ptsz)]
     fn cuStreamSetAttribute(stream: u64, key: u32, value: In<'_, u8>) {
@@ -174,7 +197,10 @@ export!(
         flags: u32,
     ) {
         let function = function.filter(|_| flags == 0).ok_or(Status::INVALID_VALUE)?;
-        run_on(stream, move || function(stream, 0, data))
+        if is_capturing(stream)? {
+            return Err(Status::CAPTURE_UNSUPPORTED);
+        }
+        call_back(stream, move |result| function(stream, Status::code(&result), data))
     }
 
     #[also(cudaStreamBeginCapture)]
@@ -246,9 +272,7 @@ export!(
         edges: Out<'_, u64>,
         count: Out<'_, usize>,
     ) {
-        if !edges.is_null() {
-            return crate::ffi::unsupported("graph edge data");
-        }
+        no_edge_data(edges.word())?;
         cuStreamGetCaptureInfo_v2(stream, status, id, graph, nodes, count)
     }
 
@@ -274,9 +298,41 @@ export!(
         cuStreamGetCaptureInfo_v3(stream, status, id, graph, nodes, edges, count)
     }
 
+    #[with(_ptsz)]
+    fn cuStreamUpdateCaptureDependencies(stream: u64, nodes: In<'_, u64>, count: u64, flags: u32) {
+        call!(cuStreamUpdateCaptureDependencies(stream, nodes, count, flags))
+    }
+
+    #[also(cudaStreamUpdateCaptureDependencies_v2)]
+    #[with(_ptsz)]
+    fn cuStreamUpdateCaptureDependencies_v2(
+        stream: u64,
+        nodes: In<'_, u64>,
+        edges: u64,
+        count: u64,
+        flags: u32,
+    ) {
+        no_edge_data(edges)?;
+        cuStreamUpdateCaptureDependencies(stream, nodes, count, flags)
+    }
+
+    #[with(_ptsz)]
+    fn cudaStreamUpdateCaptureDependencies(
+        stream: u64,
+        nodes: In<'_, u64>,
+        third: u64,
+        fourth: u64,
+        fifth: u64,
+    ) {
+        let [edges, count, flags] = with_edges([third, fourth, fifth]);
+        cuStreamUpdateCaptureDependencies_v2(stream, nodes, edges, count, flags as u32)
+    }
+
     /// Only remembered: the box captures in the relaxed mode.
     #[also(cudaThreadExchangeStreamCaptureMode)]
     fn cuThreadExchangeStreamCaptureMode(mode: Out<'_, u32>) {
-        mode.set(CAPTURE_MODE.replace(mode.get()?))
+        let wanted =
+            Some(mode.get()?).filter(|&wanted| wanted <= 2).ok_or(Status::INVALID_VALUE)?;
+        mode.set(CAPTURE_MODE.replace(wanted))
     }
 );

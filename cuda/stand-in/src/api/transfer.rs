@@ -153,6 +153,8 @@ fn across(session: &Session, mut rows: Transfer, stream: u64, blocking: bool) ->
     }
     let awaited =
         captured || !pinned || !checked || (blocking && out) || session.settings.no_pipelining;
+    // CUDA prints what kernels printed when it waits for a stream. That wait runs beside the copy's.
+    let flushes = blocking && out && checked && !captured;
     for (flag, set) in
         [(Transfer::IN_TURN, in_turn), (Transfer::AWAITED, awaited), (Transfer::CAPTURED, captured)]
     {
@@ -160,7 +162,12 @@ fn across(session: &Session, mut rows: Transfer, stream: u64, blocking: bool) ->
     }
     // SAFETY: pinned memory lasts until `unpin` has waited, and other memory until we return. What
     // a graph's copy names must last as long as the graph, as in CUDA.
-    let ticket = unsafe { session.start_copy(stream, rows, awaited) }?;
+    let ticket = unsafe { session.start_copy(stream, rows, awaited && !flushes) }?;
+    if flushes {
+        let waited = cuStreamSynchronize(stream);
+        ticket.poll();
+        return synchronised(session.link.check().and(waited));
+    }
     if awaited {
         let result = session.wait(if out { "copy out" } else { "copy in" }, &ticket).result;
         return if out { synchronised(result) } else { result };

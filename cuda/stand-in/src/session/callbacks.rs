@@ -1,19 +1,32 @@
 //! The program's host functions, run in order on a thread of their own, as CUDA runs them.
 
-use std::collections::HashMap;
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use dxpu_cuda_wire::{Result, Status};
 
 use super::link::Link;
 use crate::ffi::lock;
 
-type Function = Arc<dyn Fn() + Send + Sync>;
+/// Given the error that ended the context, if that came before its turn.
+type Function = Arc<dyn Fn(Result) + Send + Sync>;
+
+/// How often to look whether the context is lost.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+thread_local! {
+    /// This thread runs the host functions.
+    pub(super) static INSIDE: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Default)]
 struct Table {
     /// Each with whether it is in a graph, and so is called many times.
-    functions: HashMap<u64, (Function, bool)>,
+    functions: BTreeMap<u64, (Function, bool)>,
     last_number: u64,
 }
 
@@ -33,9 +46,7 @@ impl Callbacks {
     ) -> u64 {
         self.due.get_or_init(|| {
             let (due, numbers) = channel();
-            super::spawn("dxpu-callbacks", move || {
-                numbers.into_iter().for_each(|number| self.run(number, link))
-            });
+            super::spawn("dxpu-callbacks", move || self.serve(&numbers, link));
             due
         });
         let mut table = lock(&self.table);
@@ -49,12 +60,31 @@ impl Callbacks {
         self.due.get().map(|due| due.send(number));
     }
 
+    pub(crate) fn remove(&self, number: u64) {
+        lock(&self.table).functions.remove(&number);
+    }
+
+    fn serve(&self, numbers: &Receiver<u64>, link: &Link) {
+        INSIDE.set(true);
+        loop {
+            match (numbers.recv_timeout(LOOK_EVERY), link.check()) {
+                (Ok(number), _) => self.run(number, link),
+                (Err(_), Ok(()) | Err(Status::DEINITIALIZED)) => {}
+                // The program may be waiting for one of them, and making no other call.
+                (Err(_), lost) => {
+                    let waiting = std::mem::take(&mut lock(&self.table).functions);
+                    waiting.values().for_each(|(function, _)| function(lost));
+                }
+            }
+        }
+    }
+
     fn run(&self, number: u64, link: &Link) {
         let found = lock(&self.table).functions.get(&number).cloned();
         if let Some((function, in_graph)) = found {
-            function();
+            function(link.check());
             if !in_graph {
-                lock(&self.table).functions.remove(&number);
+                self.remove(number);
             }
         }
         link.callbacks_run.fetch_add(1, Ordering::SeqCst);

@@ -50,6 +50,16 @@ impl Ticket {
         self.status.get().is_some()
     }
 
+    /// Waits for a command that no thread was meant to wait for, and which is about to end.
+    pub(crate) fn poll(&self) {
+        let mut backoff = Backoff::default();
+        while !self.is_done() {
+            if !backoff.pause() {
+                thread::sleep(Duration::from_micros(50));
+            }
+        }
+    }
+
     fn finish(&self, status: u32, bytes: Vec<u8>) {
         *lock(&self.bytes) = bytes;
         let _ = self.status.set(status);

@@ -84,7 +84,7 @@ pub(crate) unsafe fn exchange(
 ) -> Reply {
     let prepare = |arguments: &mut [u64]| {
         let session = session()?;
-        session.link.check()?;
+        session.check()?;
         for (argument, param) in arguments.iter_mut().zip(call.params) {
             if *param == Param::Handle(Kind::Stream) {
                 *argument = api::stream::resolve(*argument)?;
@@ -180,6 +180,11 @@ impl Session {
         wait_briefly(|| self.link.has_ended());
     }
 
+    /// Fails if the context is lost, or in a host function, where a wait would never end.
+    pub(crate) fn check(&self) -> Result {
+        if callbacks::INSIDE.get() { Err(Status::NOT_PERMITTED) } else { self.link.check() }
+    }
+
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
@@ -202,8 +207,12 @@ impl Session {
         let known = key.as_ref().and_then(|key| state.known.memo.answer(key));
         let makes_handle =
             || call.params.iter().any(|param| matches!(param, Param::New(_) | Param::Part(_)));
-        let switched_off =
-            self.settings.no_pipelining || (self.settings.no_shadow_handles && makes_handle());
+        // Only the driver knows what a capture allows, and CUDA says so at the call.
+        let may_be_captured =
+            !state.known.captures.is_empty() && call.params.contains(&Param::Handle(Kind::Stream));
+        let switched_off = self.settings.no_pipelining
+            || may_be_captured
+            || (self.settings.no_shadow_handles && makes_handle());
         let can_post =
             matches!((mode, known), (Mode::Post | Mode::Describe, _) | (Mode::Set, Some(_)))
                 && !call.answers(&request)
@@ -223,6 +232,9 @@ impl Session {
             let ticket = self.send(call, &request, true);
             drop(guard);
             let reply = self.wait(call.name, &ticket);
+            if reply.result == Err(Status::NOT_SUPPORTED) {
+                say(format!("{} is not supported by the box's executor", call.name));
+            }
             if reply.result.is_err() {
                 return Ok(reply);
             }
@@ -259,7 +271,7 @@ impl Session {
         transfer: Transfer,
         awaited: bool,
     ) -> Result<Arc<Ticket>> {
-        self.link.check()?;
+        self.check()?;
         transfer.spans()?;
         let mut request = Vec::new();
         // SAFETY: the row reads a `Transfer`.
@@ -280,7 +292,7 @@ impl Session {
 
     pub(crate) fn add_callback(
         &self,
-        function: impl Fn() + Send + Sync + 'static,
+        function: impl Fn(Result) + Send + Sync + 'static,
         in_graph: bool,
     ) -> u64 {
         self.callbacks.add(self.link, Arc::new(function), in_graph)
@@ -288,11 +300,15 @@ impl Session {
 
     /// Replaces the box's context with a new one.
     pub(crate) fn reset(&self) -> Result {
+        if callbacks::INSIDE.get() {
+            return Err(Status::NOT_PERMITTED);
+        }
         self.unmap(0..u64::MAX);
         let ticket = self.send(&calls::Reset, &[], true);
         stats::time_wait(calls::Reset.name, || self.link.wait(&ticket)).result?;
         let mut state = self.state();
         state.handles.clear();
+        state.pinned = Default::default();
         (state.known, state.generation) = (Default::default(), state.generation + 1);
         self.callbacks.clear();
         self.link.recover();

@@ -102,6 +102,14 @@ pub(crate) struct Known {
     /// The streams on which a capture was begun and has not ended.
     pub(crate) captures: HashSet<u64>,
     pub(crate) default_pool: u64,
+    /// The pool that was set in its place, or 0.
+    pub(crate) current_pool: u64,
+    /// Modules that were loaded as libraries, and so belong to no context.
+    pub(crate) libraries: HashSet<u64>,
+    /// The `CUgraphNodeType` of each node that is a child graph only in the box.
+    pub(crate) node_types: HashMap<u64, u32>,
+    /// Kernel nodes' arguments, and a pointer to each, as a caller was given them.
+    pub(crate) node_arguments: HashMap<u64, (Vec<u128>, Vec<u64>)>,
     pub(crate) cudnn: crate::api::dnn::Known,
 }
 

@@ -116,6 +116,17 @@ calls! { EXECUTOR in Executor:
     /// Loads one of `Library::MATHS`. Replies with its version and that of the CUDA runtime inside
     /// it, as 64-bit words, or on failure with the cause as text.
     0x115 Wait OpenLibrary(library: Int);
+    /// Replies with the first node of each of a graph's edges, then with the second of each.
+    0x120 Wait ListEdges(graph: Handle(Graph));
+    /// Replies with the clone's copy of the node.
+    0x121 Wait FindInClone(clone: Handle(Graph), node: Handle(Node));
+    /// Replies with a kernel node's function, its `Shape` and its packed arguments.
+    0x122 Wait KernelNodeInfo(node: Handle(Node));
+    /// `options` are as for `Load`, and `inputs` as `image::add_link_input` lays them out. Replies
+    /// with the cubin, or on failure with the linker's log.
+    0x123 Wait Link(count: Int, options: In(count * 16), length: Long, inputs: In(length));
+    /// Makes a pool of the GPU's memory, with this limit unless that is 0.
+    0x124 Wait CreatePool(pool: New(Pool), device: Ordinal, limit: Long);
 }
 
 calls! { DRIVER in Driver:
@@ -138,6 +149,9 @@ calls! { DRIVER in Driver:
     0x217 Wait cuMemPoolSetAttribute(pool: Handle(Pool), key: Int, value: In(if key < 4 { 4 } else { 8 }));
     0x218 Wait cuMemPoolGetAttribute(pool: Handle(Pool), key: Int, value: Out(if key < 4 { 4 } else { 8 }));
     0x219 Wait cuMemPoolTrimTo(pool: Handle(Pool), keep: Long);
+    0x21a Wait cuMemPoolDestroy(pool: Free(Pool));
+    0x21b Wait cuMemAllocFromPoolAsync(address: Out(8), size: Long, pool: Handle(Pool), stream: Handle(Stream));
+    0x21c Wait cuDeviceSetMemPool(device: Ordinal, pool: Handle(Pool));
 
     0x220 Post cuMemcpyDtoDAsync_v2(to: Long, from: Long, size: Long, stream: Handle(Stream));
     0x221 Post cuMemcpy3DAsync_v2(copy: In(size::<Copy3d>()), stream: Handle(Stream));
@@ -181,6 +195,9 @@ calls! { DRIVER in Driver:
     0x249 Get cuStreamGetAttribute(stream: Handle(Stream), key: Int, value: Out(64));
     0x24a Wait cuStreamBeginCapture_v2(stream: Handle(Stream), mode: Int);
     0x24b Wait cuStreamIsCapturing(stream: Handle(Stream), status: Out(4));
+    0x24c Wait cuStreamUpdateCaptureDependencies(
+        stream: Handle(Stream), nodes: Handles(Node, count), count: Long, flags: Int,
+    );
 
     0x250 Post cuEventCreate(event: New(Event), flags: Int);
     0x251 Post cuEventDestroy_v2(event: Free(Event));
@@ -232,6 +249,13 @@ calls! { DRIVER in Driver:
         exec: Handle(GraphExec), node: Handle(Node), memset: In(size::<MemsetNode>()), context: Context,
     );
     0x273 Wait cuGraphNodeSetEnabled(exec: Handle(GraphExec), node: Handle(Node), enabled: Int);
+    0x274 Wait cuGraphNodeGetEnabled(exec: Handle(GraphExec), node: Handle(Node), enabled: Out(4));
+    0x275 Wait cuGraphMemsetNodeGetParams(node: Handle(Node), memset: Out(size::<MemsetNode>()));
+    0x276 Wait cuGraphMemsetNodeSetParams(node: Handle(Node), memset: In(size::<MemsetNode>()));
+    0x277 Wait cuGraphExecChildGraphNodeSetParams(exec: Handle(GraphExec), node: Handle(Node), child: Handle(Graph));
+    0x278 Wait cuGraphExecEventRecordNodeSetEvent(exec: Handle(GraphExec), node: Handle(Node), event: Handle(Event));
+    0x279 Wait cuGraphExecEventWaitNodeSetEvent(exec: Handle(GraphExec), node: Handle(Node), event: Handle(Event));
+    0x27a Get cuGraphExecGetFlags(exec: Handle(GraphExec), flags: Out(8));
 }
 
 #[cfg(test)]

@@ -1,5 +1,4 @@
-//! The CPU executor's one queue. Running every stream's work in the order of its calls is a
-//! schedule that CUDA allows, and running it on another thread keeps it asynchronous.
+//! The thread that runs one stream's work for the CPU executor.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dxpu_cuda_wire::Backoff;
+use dxpu_cuda_wire::{Backoff, Result, Status};
 use dxpu_tlp::memory::Region;
 
 use crate::cuda::staging::reached;
@@ -43,13 +42,19 @@ pub(super) enum Work {
     Write(Region, u32),
     Call(extern "C" fn(*mut c_void), usize),
     Fire(Stamp),
+    After(Mark),
+}
+
+/// A point in an engine's work.
+#[derive(Clone)]
+pub(super) struct Mark {
+    done: Arc<AtomicU64>,
+    position: u64,
 }
 
 pub(super) struct Engine {
     queue: SyncSender<Work>,
-    /// How much work has been queued, and how much of it is done.
-    pub(super) queued: u64,
-    done: Arc<AtomicU64>,
+    end: Mark,
 }
 
 fn wait_until(ready: impl Fn() -> bool) {
@@ -61,32 +66,42 @@ fn wait_until(ready: impl Fn() -> bool) {
     }
 }
 
-impl Default for Engine {
-    fn default() -> Self {
-        let ((queue, works), done) = (sync_channel::<Work>(4096), Arc::new(AtomicU64::new(0)));
-        let count = Arc::clone(&done);
-        thread::spawn(move || {
-            for work in works {
-                work.run();
-                count.fetch_add(1, Ordering::Release);
-            }
-        });
-        Self { queue, queued: 0, done }
+impl Mark {
+    pub(super) fn is_reached(&self) -> bool {
+        self.done.load(Ordering::Acquire) >= self.position
+    }
+
+    pub(super) fn wait(&self) {
+        wait_until(|| self.is_reached());
     }
 }
 
 impl Engine {
-    pub(super) fn push(&mut self, work: Work) {
-        self.queue.send(work).expect("the engine runs until its queue is dropped");
-        self.queued += 1;
+    /// Its thread ends once it has been dropped and its work is done.
+    pub(super) fn start() -> Result<Self> {
+        let ((queue, works), done) = (sync_channel::<Work>(4096), Arc::new(AtomicU64::new(0)));
+        let end = Mark { done: Arc::clone(&done), position: 0 };
+        let run = move || {
+            for work in works {
+                work.run();
+                done.fetch_add(1, Ordering::Release);
+            }
+        };
+        thread::Builder::new().spawn(run).map_err(|_| Status::OUT_OF_MEMORY)?;
+        Ok(Self { queue, end })
     }
 
-    pub(super) fn has_done(&self, position: u64) -> bool {
-        self.done.load(Ordering::Acquire) >= position
+    /// Queues `work`, to start when other engines have got to their marks.
+    pub(super) fn push(&mut self, mut after: Vec<Mark>, work: Vec<Work>) {
+        after.retain(|mark| !Arc::ptr_eq(&mark.done, &self.end.done));
+        for work in after.into_iter().map(Work::After).chain(work) {
+            self.queue.send(work).expect("the engine runs until its queue is dropped");
+            self.end.position += 1;
+        }
     }
 
-    pub(super) fn wait_for(&self, position: u64) {
-        wait_until(|| self.has_done(position));
+    pub(super) fn end(&self) -> Mark {
+        self.end.clone()
     }
 }
 
@@ -112,6 +127,7 @@ impl Work {
             Self::Wait(memory, value) => wait_until(|| reached(memory.atomic_u32(0), value)),
             Self::Write(memory, value) => memory.atomic_u32(0).store(value, Ordering::Release),
             Self::Call(function, data) => function(data as *mut c_void),
+            Self::After(mark) => mark.wait(),
             Self::Fire(stamp) => {
                 *stamp.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now())
             }

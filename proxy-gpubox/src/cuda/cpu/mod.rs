@@ -3,17 +3,18 @@
 
 mod engine;
 mod memory;
+mod streams;
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::PoisonError;
 
 use dxpu_cuda_wire::layout::{Copy3d, MemsetNode, Side};
 use dxpu_cuda_wire::{Result, Status};
 use dxpu_tlp::memory::Region;
 
-use self::engine::{Engine, Rows, Stamp, Work};
+use self::engine::{Rows, Work};
 use self::memory::{Ranges, capacity};
+use self::streams::Streams;
 
 const NAME: &[u8; 18] = b"dxpu CPU executor\0";
 const VERSION: i32 = 13000;
@@ -38,30 +39,15 @@ const ATTRIBUTES: [(u64, i32); 16] = [
     (99, 1),
 ];
 const LAST_ATTRIBUTE: u64 = 147;
-
-#[derive(Default)]
-struct Stream {
-    flags: u32,
-    /// The engine's position after its last work.
-    end: u64,
-    capture: Option<Vec<Work>>,
-}
-
-#[derive(Default)]
-struct Event {
-    timed: bool,
-    position: Option<u64>,
-    stamp: Stamp,
-}
+/// Each slice of a copy is a piece of work, and takes memory until it is done.
+const MAX_DEPTH: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Cpu {
-    engine: Engine,
     device: Ranges,
     pinned: Ranges,
     allocated: u64,
-    streams: HashMap<u64, Stream>,
-    events: HashMap<u64, Event>,
+    streams: Streams,
     /// Graphs and their instances, as work in the order in which it was added.
     graphs: HashMap<u64, Vec<Work>>,
     last_handle: u64,
@@ -140,25 +126,27 @@ impl Cpu {
 
                 ("cuStreamCreateWithPriority", &[out, flags, _]) => {
                     let stream = self.fresh();
-                    self.stream(stream).flags = flags as u32;
+                    self.streams.stream(stream).flags = flags as u32;
                     put(out, stream)
                 }
-                ("cuStreamGetFlags", &[stream, out]) => put(out, self.stream(stream).flags),
+                ("cuStreamGetFlags", &[stream, out]) => put(out, self.streams.stream(stream).flags),
                 ("cuStreamGetPriority", &[_, out]) => put(out, 0),
                 ("cuStreamGetId", &[stream, out]) => put(out, stream),
                 ("cuStreamIsCapturing", &[stream, out]) => {
-                    put(out, u32::from(self.stream(stream).capture.is_some()))
+                    put(out, u32::from(self.streams.stream(stream).capture.is_some()))
                 }
                 ("cuStreamEndCapture", &[stream, out]) => {
-                    let work = self.stream(stream).capture.take().ok_or(Status::ILLEGAL_STATE)?;
+                    let work = self.streams.end_capture(stream)?;
                     put(out, self.new_graph(work))
                 }
                 ("cuEventCreate", &[out, flags]) => {
                     let event = self.fresh();
-                    self.events.insert(event, Event { timed: flags & 2 == 0, ..Event::default() });
+                    self.streams.add_event(event, flags & 2 == 0);
                     put(out, event)
                 }
-                ("cuEventElapsedTime", &[out, start, end]) => put(out, self.elapsed(start, end)?),
+                ("cuEventElapsedTime", &[out, start, end]) => {
+                    put(out, self.streams.elapsed(start, end)?)
+                }
 
                 ("cuGraphCreate", &[out, _]) => put(out, self.new_graph(Vec::new())),
                 ("cuGraphClone" | "cuGraphInstantiateWithFlags", &[out, graph, ..]) => {
@@ -180,71 +168,29 @@ impl Cpu {
                     &[stream, ref rest @ ..],
                 ) => {
                     let work = self.work(name, rest)?;
-                    self.queue(stream, work)
+                    self.streams.queue(stream, work)
                 }
                 (_, &[ref rest @ .., stream])
                     if name.starts_with("cuMemcpy") || name.starts_with("cuMemset") =>
                 {
                     let work = self.work(name, rest)?;
-                    self.queue(stream, work)
+                    self.streams.queue(stream, work)
                 }
-                _ => self.order(name, arguments),
+                ("cuGraphLaunch", &[exec, stream]) => {
+                    self.streams.queue(stream, self.graphs[&exec].clone())
+                }
+                (
+                    "cuStreamDestroy_v2" | "cuEventDestroy_v2" | "cuGraphDestroy"
+                    | "cuGraphExecDestroy",
+                    &[handle],
+                ) => {
+                    self.streams.destroy(handle);
+                    self.graphs.remove(&handle);
+                    Ok(())
+                }
+                _ => self.streams.call(name, arguments),
             }
         }
-    }
-
-    /// The calls that take nothing but handles.
-    fn order(&mut self, name: &str, arguments: &[u64]) -> Result {
-        let position = match (name, arguments) {
-            ("cuCtxSynchronize", _) | ("cuStreamQuery" | "cuStreamSynchronize", [0 | 1]) => {
-                self.engine.queued
-            }
-            ("cuStreamQuery" | "cuStreamSynchronize", &[stream]) => match self.stream(stream) {
-                Stream { capture: Some(_), .. } => return Err(Status::CAPTURE_UNSUPPORTED),
-                stream => stream.end,
-            },
-            ("cuEventQuery" | "cuEventSynchronize", [event]) => {
-                self.events[event].position.unwrap_or(0)
-            }
-            ("cuEventRecordWithFlags" | "cuStreamWaitEvent", _)
-                if self.streams.values().any(|stream| stream.capture.is_some()) =>
-            {
-                return Err(Status::NOT_SUPPORTED);
-            }
-            ("cuEventRecordWithFlags", &[event, stream, _]) => {
-                self.queue(stream, vec![Work::Fire(self.events[&event].stamp.clone())])?;
-                self.events.entry(event).or_default().position = Some(self.engine.queued);
-                return Ok(());
-            }
-            ("cuStreamWaitEvent", &[stream, ..]) => return self.queue(stream, Vec::new()),
-            ("cuStreamBeginCapture_v2", &[0 | 1, _]) => return Err(Status::CAPTURE_UNSUPPORTED),
-            ("cuStreamBeginCapture_v2", &[stream, _]) => {
-                let capture = &mut self.stream(stream).capture;
-                if capture.is_some() {
-                    return Err(Status::ILLEGAL_STATE);
-                }
-                *capture = Some(Vec::new());
-                return Ok(());
-            }
-            ("cuGraphLaunch", &[exec, stream]) => {
-                return self.queue(stream, self.graphs[&exec].clone());
-            }
-            (
-                "cuStreamDestroy_v2" | "cuEventDestroy_v2" | "cuGraphDestroy"
-                | "cuGraphExecDestroy",
-                [handle],
-            ) => {
-                self.streams.remove(handle);
-                self.events.remove(handle);
-                self.graphs.remove(handle);
-                return Ok(());
-            }
-            _ => return Err(Status::NOT_SUPPORTED),
-        };
-        if name.ends_with("Synchronize") {
-            self.engine.wait_for(position);
-        }
-        if self.engine.has_done(position) { Ok(()) } else { Err(Status::NOT_READY) }
     }
 
     /// What a call adds to a stream or graph, from the arguments that describe it.
@@ -335,6 +281,7 @@ impl Cpu {
         };
         if width == 0
             || height == 0
+            || depth > MAX_DEPTH
             || (depth > 1 && from.height.min(to.height) < height)
             || from.pitch.min(to.pitch) < width
         {
@@ -362,20 +309,6 @@ impl Cpu {
         graph
     }
 
-    fn stream(&mut self, stream: u64) -> &mut Stream {
-        self.streams.entry(stream).or_default()
-    }
-
-    fn queue(&mut self, stream: u64, work: Vec<Work>) -> Result {
-        let stream = self.streams.entry(stream).or_default();
-        match &mut stream.capture {
-            Some(captured) => captured.extend(work),
-            None => work.into_iter().for_each(|work| self.engine.push(work)),
-        }
-        stream.end = self.engine.queued;
-        Ok(())
-    }
-
     fn allocate(&mut self, size: u64) -> Result<u64> {
         if size == 0 {
             return Err(Status::INVALID_VALUE);
@@ -386,21 +319,5 @@ impl Cpu {
         let memory = Region::bulk(size as usize).map_err(|_| Status::OUT_OF_MEMORY)?;
         self.allocated += size;
         Ok(self.device.insert(memory))
-    }
-
-    fn elapsed(&self, start: u64, end: u64) -> Result<f32> {
-        let fired = |event: u64| {
-            let event = &self.events[&event];
-            let position = event.position.filter(|_| event.timed).ok_or(Status::INVALID_HANDLE)?;
-            let done = self.engine.has_done(position);
-            event
-                .stamp
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .filter(|_| done)
-                .ok_or(Status::NOT_READY)
-        };
-        let (start, end) = (fired(start)?, fired(end)?);
-        Ok(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
     }
 }

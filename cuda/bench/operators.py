@@ -27,7 +27,7 @@ def weights(x: Any, *shape: int) -> Any:
 
 
 def through(make: Callable[[], Any]) -> Operator:
-    """A layer's output, and the gradient at its input."""
+    """A layer's output, and the gradients of its input and its weights."""
 
     def run(a: Any, b: Any) -> Any:
         torch.manual_seed(1)
@@ -35,9 +35,24 @@ def through(make: Callable[[], Any]) -> Operator:
         output = layer(x)
         output = output[0] if isinstance(output, tuple) else output
         (output.flatten()[:64] * b.flatten()[:64]).sum().backward()
-        return torch.cat([output.flatten(), x.grad.flatten()])
+        gradients = [part.grad.flatten() for part in (x, *layer.parameters())]
+        return torch.cat([output.flatten(), *gradients])
 
     return run
+
+
+class Packed(nn.LSTM):
+    """Takes its input as sequences of different lengths."""
+
+    def forward(self, x: Any) -> Any:  # type: ignore[override]
+        packed = nn.utils.rnn.pack_padded_sequence(x, [4, 4, 3, 3, 3, 2, 1, 1])
+        return super().forward(packed)[0].data
+
+
+def ctc_loss(a: Any, b: Any) -> Any:
+    """With labels in host memory, which is when PyTorch uses cuDNN's."""
+    labels = b[0, :7].cpu().argsort().int() + 1
+    return f.ctc_loss(a.view(32, 2, 16).log_softmax(2), labels, [32, 32], [3, 4])
 
 
 def named(
@@ -86,6 +101,7 @@ OPERATORS: dict[str, Operator] = {
         images(a), b.view(2, 16, 16, 2).tanh(), align_corners=True
     ),
     "cross_entropy": lambda a, b: f.cross_entropy(a, b.argmax(1)),
+    "ctc_loss": ctc_loss,
     "attention": lambda a, b: f.scaled_dot_product_attention(
         images(a), images(b), images(a)
     ),
@@ -94,5 +110,6 @@ OPERATORS: dict[str, Operator] = {
     "GroupNorm": through(lambda: nn.GroupNorm(2, 8)),
     "LayerNorm": through(lambda: nn.LayerNorm(32)),
     "LSTM": through(lambda: nn.LSTM(32, 16, 2)),
+    "packed LSTM": through(lambda: Packed(32, 16, bidirectional=True, proj_size=8)),
     "GRU": through(lambda: nn.GRU(32, 16)),
 }

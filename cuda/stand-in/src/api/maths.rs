@@ -37,7 +37,8 @@ pub(super) fn open(library: Library) -> Result<[u64; 2]> {
         if reply.result == Err(Status::FILE_NOT_FOUND) {
             let why = String::from_utf8_lossy(&reply.bytes);
             say(format!(
-                "the box has no {name} ({why}); name its folder with `dxpu box --cuda-libraries`"
+                "the box has no {name} ({why}); name its folder with `dxpu box --cuda-libraries`, \
+                 or for a private pool in DXPU_CUDA_LIBRARY_PATH"
             ));
         }
         let versions: [u64; 2] =

@@ -189,10 +189,18 @@ static void gauges(void) {
 
 static void idle(void) { OK(cudaDeviceSynchronize()); }
 
+// As `accelerate launch` does.
+static void launcher(void) {
+    int count;
+    OK(cudaGetDeviceCount(&count));
+    IS(count, 1);
+    OK(system("./maths blas"));
+}
+
 static void no_library(void) {
     handle dnn;
     IS(cudnnCreate(&dnn), 1001);
 }
 
 MAIN(CASE(blas), CASE(heuristics), CASE(dnn), CASE(biases), CASE(recurrent), CASE(labels),
-     CASE(misplaced), CASE(gauges), CASE(idle), CASE(no_library))
+     CASE(misplaced), CASE(gauges), CASE(idle), CASE(launcher), CASE(no_library))

@@ -62,3 +62,8 @@ fn a_missing_library_is_named() {
     let said = remarks(command.env("DXPU_CUDA_LIBRARY_PATH", empty.path()));
     assert!(said.contains("the box has no cuDNN"), "{said}");
 }
+
+#[test]
+fn a_launcher_that_counts_gpus_leaves_the_gpu_to_its_child() {
+    remarks(&mut run("--executor cpu -- ./maths launcher"));
+}

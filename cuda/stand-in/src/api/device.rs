@@ -7,7 +7,7 @@ use dxpu_cuda_wire::{Result, Status};
 
 use super::lookup::{caller_is_compiler, caller_runtime};
 use crate::ffi::{In, Out, Text};
-use crate::session::{existing, local, session};
+use crate::session::{existing, is_promised, local, session};
 
 /// The attributes that read 0 whatever the GPU can do, because they need the host's memory to be
 /// on the GPU's own bus, or calls that are absent: mapped, managed and pageable memory, virtual
@@ -61,10 +61,14 @@ export!(
         version.set(if caller_runtime() == 12 { 12080 } else { API_VERSION })
     }
 
+    /// Launchers count GPUs and then start the process that uses one, so counting does not take it.
     #[also(cudaGetDeviceCount)]
     fn cuDeviceGetCount(count: Out<'_, i32>) {
         count.set(0)?;
-        local().and_then(|_| count.set(1))
+        if !is_promised() {
+            local()?;
+        }
+        count.set(1)
     }
 
     fn cuDeviceGet(out: Out<'_, i32>, ordinal: i32) {

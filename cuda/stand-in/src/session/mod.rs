@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use dxpu_cuda_wire::layout::{Device, Transfer, hello};
-use dxpu_cuda_wire::settings::Settings;
+use dxpu_cuda_wire::settings::{PATH, Settings};
 use dxpu_cuda_wire::{Call, Kind, Mode, Param, Result, Status, VERSION, calls};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
@@ -57,6 +57,11 @@ pub(crate) fn session() -> Result<&'static Session> {
 /// The session, if it has been opened.
 pub(crate) fn existing() -> Option<&'static Session> {
     SESSION.get().filter(|_| !FORKED.load(Ordering::Relaxed))?.as_ref().ok()
+}
+
+/// Whether `dxpu run` has a GPU for this process, which has not yet tried to take it.
+pub(crate) fn is_promised() -> bool {
+    SESSION.get().is_none() && std::env::var_os(PATH).is_some()
 }
 
 /// The session, for a getter that the host can answer by itself.

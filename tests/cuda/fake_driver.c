@@ -93,7 +93,7 @@ int cuLaunchKernel(struct kernel *kernel, int blocks, int gy, int gz, int thread
     if (!strcmp(kernel->name, "hang")) return endless = 1, 0;
     if (kernel->count == 0) return greetings++, 0;
     unsigned *to = *(unsigned **)params[1];
-    if (!to) return fault = 700, 0;
+    if (!to || bz == 2) return fault = 700, 0;
     *to += blocks * threads * (*(uint8_t *)params[0] + *(unsigned *)params[2]);
     total += blocks * threads;
     return 0;

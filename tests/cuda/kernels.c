@@ -1,4 +1,5 @@
 // Launches. The kernels are real PTX, which fake_driver.c also knows by name.
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -88,6 +89,10 @@ static void fault(void) {
     IS(told, ILLEGAL_ADDRESS);
 }
 
+static void passes_host_memory(void) { OK(launch(pinned(4), (dim3){1, 1, 2})); }
+
+static void opens_the_local_driver(void) { IS(dlopen("box/libcuda.so.1", RTLD_NOW) != 0, 1); }
+
 static void leaves_a_kernel_running(void) {
     OK(cudaLaunchKernel(&hang, ONE, ONE, 0, 0, 0));
     on_device(4);
@@ -152,4 +157,5 @@ static void large_module(void) {
 }
 
 MAIN(CASE(launches), CASE(fault), CASE(leaves_a_kernel_running), CASE(leaves_pooled_memory),
-     CASE(reads_a_node), CASE(links), CASE(large_module))
+     CASE(reads_a_node), CASE(links), CASE(passes_host_memory), CASE(opens_the_local_driver),
+     CASE(large_module))

@@ -27,11 +27,13 @@ fn recipes() -> Vec<(String, &'static str, String)> {
     let library = || "-shared -fPIC".to_owned();
     vec![
         stub("libcuda.so.1", "api.h", "DRIVER", false),
+        stub("libcudart.so.11", "api.h", "RUNTIME", true),
         stub("libcudart.so.12", "api.h", "RUNTIME", true),
         stub("libcudart.so.13", "api.h", "RUNTIME", true),
         stub("libcublas.so.13", "maths.h", "BLAS", true),
         stub("libcudnn.so.9", "maths.h", "DNN", true),
         stub("libnvidia-ml.so.1", "maths.h", "NVML", false),
+        ("memory11".into(), "memory.c", linked(11, " -Wl,-rpath,link")),
         ("memory12".into(), "memory.c", linked(12, "")),
         ("memory".into(), "memory.c", linked(13, " -O1")),
         ("streams".into(), "streams.c", linked(13, "")),

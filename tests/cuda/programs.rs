@@ -23,7 +23,7 @@ fn they_work_over_udp_with_posted_writes_and_the_older_runtime() {
 
 #[test]
 fn streams_and_threads_wait_for_what_they_must_and_no_more() {
-    let cases = "order legacy overtaking bystander host_functions_may_not_call capture";
+    let cases = "order legacy overtaking bystander host_functions_may_not_call capture recapture";
     for flags in ["--transport shm", "--transport udp --copy-in writes"] {
         succeeds(&mut run(&format!("--executor cpu {flags} -- timeout 120 ./streams {cases}")));
     }
@@ -37,6 +37,16 @@ fn what_is_lacking_is_refused_and_named_once() {
     {
         assert_eq!(said.matches(cause).count(), 1, "{said}");
     }
+}
+
+#[test]
+fn a_program_is_told_where_it_strays_from_the_pooled_gpu() {
+    let said =
+        remarks(&mut run("--executor cuda -- ./kernels passes_host_memory opens_the_local_driver"));
+    assert!(said.contains("add was given pinned host memory"), "{said}");
+    assert_eq!(said.matches("bypassed the pooled GPU").count(), 1, "{said}");
+    let said = fails(1, &mut run("--executor cpu -- ./memory11 properties"));
+    assert!(said.contains("older than 12"), "{said}");
 }
 
 #[test]

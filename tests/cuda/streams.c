@@ -147,5 +147,22 @@ static void capture(void) {
     cudaStreamEndCapture(stream, &graph);
 }
 
+// More in all than the box will hold for graphs at once.
+static void recapture(void) {
+    char *host = pinned(16 * MB), *device = on_device(16 * MB);
+    handle stream = new_stream(), graph, instance;
+    for (int round = 0; round <= 300; round++) {
+        OK(cudaStreamBeginCapture(stream, 2));
+        OK(cudaMemcpyAsync(device, host, 16 * MB - round, IN, stream));
+        OK(cudaStreamEndCapture(stream, &graph));
+        if (round == 0) OK(cudaGraphInstantiate(&instance, graph, 0));
+        OK(cudaGraphDestroy(graph));
+    }
+    host[5] = 6;
+    OK(cudaGraphLaunch(instance, stream));
+    OK(cudaMemcpy(host, device + 5, 1, OUT));
+    IS(*host, 6);
+}
+
 MAIN(CASE(order), CASE(legacy), CASE(overtaking), CASE(bystander), CASE(host_functions_may_not_call),
-     CASE(capture))
+     CASE(capture), CASE(recapture))

@@ -1,12 +1,10 @@
-//! The GPU's half of each copy, and the points at which a stream waits for the host.
+//! The GPU's half of each copy.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use dxpu_cuda_wire::layout::{Copy3d, Side, Transfer};
 use dxpu_cuda_wire::{Result, Status};
-use dxpu_tlp::memory::Region;
 
 use super::driver::cu;
 use super::session::{Request, Session};
@@ -14,11 +12,6 @@ use super::staging::{Job, Message, Place, RINGS, Ring, Turn, reached};
 
 /// `CU_MEMHOSTREGISTER_DEVICEMAP`.
 const MAPPED: u32 = 2;
-/// The most pinned memory that a context's graphs may hold for their copies.
-const GRAPH_BYTES: u64 = 4 << 30;
-
-/// Runs on a thread of the driver's, and holds its stream up until it returns.
-type Hook = Box<dyn Fn() + Send + Sync>;
 
 /// A context's use of a ring.
 #[derive(Clone, Copy, Default)]
@@ -34,22 +27,6 @@ struct Use {
 pub(super) struct Copies {
     /// By ring.
     uses: [Use; 2 * RINGS],
-    /// Graphs can be cloned, so what they refer to stays until the context ends.
-    #[expect(clippy::vec_box, reason = "the driver holds each one's address")]
-    graph_hooks: Vec<Box<Hook>>,
-    graph_buffers: Vec<Region>,
-    graph_bytes: u64,
-}
-
-extern "C" fn run_hook(hook: *mut c_void) {
-    // SAFETY: a hook of `graph_hooks`, which outlives the context.
-    unsafe { (*hook.cast::<Hook>())() }
-}
-
-extern "C" fn run_hook_once(hook: *mut c_void) {
-    // SAFETY: `Session::hook` gave up this box, and the driver calls us once.
-    let hook = unsafe { Box::from_raw(hook.cast::<Hook>()) };
-    hook();
 }
 
 impl Session {
@@ -108,24 +85,6 @@ impl Session {
         self.timed_copy(stream, |session| {
             cu!(session.driver, cuMemcpyHtoDAsync_v2(device, bytes, length, stream))
         })
-    }
-
-    pub(super) fn callback(&mut self, request: &Request<'_>) -> Result {
-        let ([stream, number], shared) = (request.arguments(), Arc::clone(&self.shared));
-        self.hook(
-            stream,
-            Box::new(move || shared.send_and_wait(|release| Message::Callback(number, release))),
-        )
-    }
-
-    fn hook(&mut self, stream: u64, hook: Hook) -> Result {
-        let hook = Box::new(hook);
-        if self.is_capturing(stream)? {
-            cu!(self.driver, cuLaunchHostFunc(stream, run_hook as *const (), &raw const *hook))?;
-            self.context.copies.graph_hooks.push(hook);
-            return Ok(());
-        }
-        cu!(self.driver, cuLaunchHostFunc(stream, run_hook_once as *const (), Box::into_raw(hook)))
     }
 
     pub(super) fn copy(&mut self, request: &mut Request<'_>) -> Result {
@@ -235,16 +194,9 @@ impl Session {
     /// A graph is launched many times, so its copy cannot use numbered turns at the slots. It gets
     /// a buffer of its own, and a host node that waits for the network.
     fn capture_copy(&mut self, stream: u64, transfer: Transfer) -> Result {
-        let bytes = transfer.width * transfer.height;
-        let total = self.context.copies.graph_bytes + bytes.next_multiple_of(4096);
-        let buffer = Region::lazy(bytes as usize)
-            .ok()
-            .filter(|_| total <= GRAPH_BYTES)
-            .ok_or(Status::OUT_OF_MEMORY)?;
-        self.context.copies.graph_bytes = total;
-        self.context.copies.graph_buffers.push(buffer.clone());
-        let (pinned, shared) = (buffer.as_ptr() as u64, Arc::clone(&self.shared));
-        cu!(self.driver, cuMemHostRegister_v2(pinned, bytes, 0))?;
+        let buffer = self.graph_buffer((transfer.width * transfer.height) as usize)?;
+        let (pinned, shared, held) =
+            (buffer.as_ptr() as u64, Arc::clone(&self.shared), Some(buffer.clone()));
         let hook = Box::new(move || {
             let place = Place::Buffer(buffer.clone());
             shared.send_and_wait(|release| {
@@ -253,9 +205,9 @@ impl Session {
         });
         if transfer.has(Transfer::OUT) {
             self.gpu_copy(stream, &transfer, pinned)?;
-            self.hook(stream, hook)
+            self.capture_hook(stream, hook, held)
         } else {
-            self.hook(stream, hook)?;
+            self.capture_hook(stream, hook, held)?;
             self.gpu_copy(stream, &transfer, pinned)
         }
     }

@@ -16,7 +16,7 @@ use dxpu_tlp::memory::Region;
 use dxpu_tlp::{Delivery, Time};
 
 use super::mover::Mover;
-use super::staging::{Message, Release, Ring, Shared};
+use super::staging::{Message, Release, Shared};
 use super::{Processor, worker};
 
 /// Bytes of commands that may wait for the worker before the host is held up.
@@ -62,22 +62,8 @@ impl CudaExecutor {
                 format!("the box speaks version {VERSION} of the CUDA commands, not {version}");
             return Err(io::Error::other(text));
         }
-        let rings = Ring::all(&self.bar.memory())?;
-        if rings.iter().all(Ring::is_outward) {
-            return Err(io::Error::other("the device's memory BAR is under 16 MiB"));
-        }
         let (sender, messages) = channel();
-        let shared = Arc::new(Shared {
-            rings,
-            commands: Default::default(),
-            messages: sender,
-            bell: Arc::clone(&self.bell),
-            closed: false.into(),
-            lost: 0.into(),
-            moving: false.into(),
-            transfer_time: 0.into(),
-            held_time: 0.into(),
-        });
+        let shared = Arc::new(Shared::new(&self.bar.memory(), sender, Arc::clone(&self.bell))?);
         let timed = flags as u32 & hello::TIMED != 0;
         let worker =
             worker::spawn(self.processor, Arc::clone(&shared), timed, self.last_worker.take())?;

@@ -11,6 +11,7 @@ mod driver;
 mod executor;
 mod gauges;
 mod graphs;
+mod hooks;
 mod kept;
 mod kernels;
 mod maths;
@@ -18,6 +19,8 @@ mod mover;
 mod renewal;
 mod session;
 mod staging;
+#[cfg(test)]
+mod tests;
 mod timing;
 mod waits;
 mod worker;

@@ -9,6 +9,7 @@ use dxpu_cuda_wire::{Call, Frame, Handles, Kind, Library, Param, Record, Result,
 
 use super::copies::Copies;
 use super::driver::{Driver, cu};
+use super::hooks::Hooks;
 use super::kernels::Kernels;
 use super::maths::Maths;
 use super::renewal;
@@ -34,6 +35,7 @@ pub(super) struct Session {
 pub(super) struct Context {
     pub(super) real: u64,
     pub(super) copies: Copies,
+    pub(super) hooks: Hooks,
     pub(super) kernels: Kernels,
     pub(super) waits: Waits,
     /// Graphs that are being captured, which `CaptureInfo` gave handles.

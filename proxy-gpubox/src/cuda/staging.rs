@@ -63,7 +63,7 @@ pub(super) fn reached(word: &AtomicU32, value: u32) -> bool {
 
 impl Ring {
     /// The inward rings, as many as fit `bar`, and then the outward ones.
-    pub(super) fn all(bar: &Region) -> io::Result<Vec<Self>> {
+    fn all(bar: &Region) -> io::Result<Vec<Self>> {
         let ring = |in_bar, slots| Ok(Self { in_bar, slots, words: Region::lazy(WORDS_BYTES)? });
         let starts = (0..RINGS).map(|index| (index * RING_BYTES) as u64);
         let inward = starts.map_while(|at| Some(ring(Some(at), bar.part(at, RING_BYTES as u64)?)));
@@ -148,6 +148,19 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    pub(super) fn new(
+        bar: &Region,
+        messages: Sender<Message>,
+        bell: Arc<Bell>,
+    ) -> io::Result<Self> {
+        let rings = Ring::all(bar)?;
+        if rings.iter().all(Ring::is_outward) {
+            return Err(io::Error::other("the device's memory BAR is under 16 MiB"));
+        }
+        let (commands, closed, lost, moving, transfer_time, held_time) = Default::default();
+        Ok(Self { rings, commands, messages, bell, closed, lost, moving, transfer_time, held_time })
+    }
+
     pub(super) fn send(&self, message: Message) {
         // With the host gone there is nobody to tell.
         let _ = self.messages.send(message);

@@ -9,7 +9,7 @@ use dxpu_cuda_wire::{Mode, Result, Status};
 use super::module::with_function;
 use super::registry::function_of;
 use crate::ffi::{In, Out, say, unsupported};
-use crate::session::session;
+use crate::session::{session, state};
 
 const INVALID_CONFIGURATION: Status = Status(9);
 const MISSING_CONFIGURATION: Status = Status(52);
@@ -120,15 +120,27 @@ pub(super) fn prepare(
 ) -> Result {
     check_dimensions(shape, Status::INVALID_VALUE)?;
     let mut packed = PACKED.try_with(Cell::take).unwrap_or_default();
-    with_function(function, |function| {
-        if shape.block.iter().product::<u32>() > function.limits.max_threads {
-            return Err(OUT_OF_RESOURCES);
-        }
-        if shape.shared > function.limits.max_shared {
-            return Err(Status::INVALID_VALUE);
-        }
-        arguments.pack(&function.params, &mut packed)
-    })?;
+    let state = state()?;
+    let function = state.known.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
+    if shape.block.iter().product::<u32>() > function.limits.max_threads {
+        return Err(OUT_OF_RESOURCES);
+    }
+    if shape.shared > function.limits.max_shared {
+        return Err(Status::INVALID_VALUE);
+    }
+    arguments.pack(&function.params, &mut packed)?;
+    // Only a remark, since the kernel may never follow the pointer.
+    let is_pinned = |&[offset, size]: &[u32; 2]| {
+        let word = packed[offset as usize..].first_chunk().filter(|_| size == 8);
+        word.is_some_and(|word| state.pinned.around(u64::from_ne_bytes(*word)).is_some())
+    };
+    if function.params.iter().any(is_pinned) {
+        let name = function.name.to_string_lossy();
+        say(format!(
+            "{name} was given pinned host memory, which no kernel on a pooled GPU can reach"
+        ));
+    }
+    drop(state);
     let result = send(&packed);
     let _ = PACKED.try_with(|spare| spare.set(packed));
     result

@@ -24,5 +24,6 @@ mod nvml;
 mod pools;
 mod properties;
 mod registry;
+pub(crate) mod strays;
 pub(crate) mod stream;
 mod transfer;

@@ -121,12 +121,16 @@ extern "C" fn after_fork() {
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn close() {
         existing().inspect(|session| session.close());
+        if !FORKED.load(Ordering::Relaxed) {
+            api::strays::name_local_driver();
+        }
     }
     close
 };
 
 impl Session {
     fn open() -> Result<Self> {
+        api::strays::check_runtime()?;
         // SAFETY: the handler only stores to an atomic.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
         let settings = Settings::from_environment();

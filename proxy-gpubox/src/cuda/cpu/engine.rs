@@ -22,6 +22,35 @@ pub(super) struct Rows {
 /// When an event last fired.
 pub(super) type Stamp = Arc<Mutex<Option<Instant>>>;
 
+/// A host function, with its data.
+#[derive(Clone, Copy)]
+pub(super) struct Function(extern "C" fn(*mut c_void), usize);
+
+impl Function {
+    /// # Safety
+    /// `function` must be one that takes `data`.
+    pub(super) unsafe fn new(function: u64, data: u64) -> Self {
+        // SAFETY: the caller's.
+        Self(
+            unsafe { std::mem::transmute::<u64, extern "C" fn(*mut c_void)>(function) },
+            data as usize,
+        )
+    }
+
+    fn call(self) {
+        (self.0)(self.1 as *mut c_void)
+    }
+}
+
+/// Calls its destructor when dropped.
+pub(super) struct UserObject(pub(super) Function);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        self.0.call();
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Work {
     Copy {
@@ -40,7 +69,9 @@ pub(super) enum Work {
     },
     Wait(Region, u32),
     Write(Region, u32),
-    Call(extern "C" fn(*mut c_void), usize),
+    Call(Function),
+    /// Does nothing, but keeps the object for as long as a graph or a queue has this.
+    Hold(#[expect(dead_code, reason = "its drop is what counts")] Arc<UserObject>),
     Fire(Stamp),
     After(Mark),
 }
@@ -126,7 +157,8 @@ impl Work {
             }
             Self::Wait(memory, value) => wait_until(|| reached(memory.atomic_u32(0), value)),
             Self::Write(memory, value) => memory.atomic_u32(0).store(value, Ordering::Release),
-            Self::Call(function, data) => function(data as *mut c_void),
+            Self::Call(function) => function.call(),
+            Self::Hold(_) => {}
             Self::After(mark) => mark.wait(),
             Self::Fire(stamp) => {
                 *stamp.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now())

@@ -6,13 +6,13 @@ mod memory;
 mod streams;
 
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::sync::Arc;
 
 use dxpu_cuda_wire::layout::{Copy3d, MemsetNode, Side};
 use dxpu_cuda_wire::{Result, Status};
 use dxpu_tlp::memory::Region;
 
-use self::engine::{Rows, Work};
+use self::engine::{Function, Rows, UserObject, Work};
 use self::memory::{Ranges, capacity};
 use self::streams::Streams;
 
@@ -50,6 +50,8 @@ pub(super) struct Cpu {
     streams: Streams,
     /// Graphs and their instances, as work in the order in which it was added.
     graphs: HashMap<u64, Vec<Work>>,
+    /// Those that no graph has yet.
+    objects: HashMap<u64, UserObject>,
     last_handle: u64,
 }
 
@@ -134,6 +136,19 @@ impl Cpu {
                 ("cuStreamGetId", &[stream, out]) => put(out, stream),
                 ("cuStreamIsCapturing", &[stream, out]) => {
                     put(out, u32::from(self.streams.stream(stream).capture.is_some()))
+                }
+                // Only for the box's own use: the graph is the stream that began the capture.
+                ("cuStreamGetCaptureInfo_v2", &[stream, _, 0, graph, ..]) => {
+                    put(graph, self.streams.stream(stream).capture.ok_or(Status::ILLEGAL_STATE)?)
+                }
+                ("cuUserObjectCreate", &[out, data, destructor, ..]) => {
+                    let object = self.fresh();
+                    self.objects.insert(object, UserObject(Function::new(destructor, data)));
+                    put(out, object)
+                }
+                ("cuGraphRetainUserObject", &[graph, object, ..]) => {
+                    let object = self.objects.remove(&object).ok_or(Status::INVALID_VALUE)?;
+                    self.streams.queue(graph, vec![Work::Hold(Arc::new(object))])
                 }
                 ("cuStreamEndCapture", &[stream, out]) => {
                     let work = self.streams.end_capture(stream)?;
@@ -241,7 +256,7 @@ impl Cpu {
                             memory: Region::from_raw(
                                 bytes.as_mut_ptr(),
                                 bytes.len(),
-                                std::sync::Arc::new(bytes),
+                                Arc::new(bytes),
                             ),
                             pitch: 0,
                         }
@@ -259,10 +274,9 @@ impl Cpu {
                 ("cuStreamWriteValue32_v2", &[word, value, _]) => {
                     Work::Write(line(&self.pinned, word, 4)?.memory, value as u32)
                 }
-                ("cuLaunchHostFunc", &[function, data]) => Work::Call(
-                    std::mem::transmute::<usize, extern "C" fn(*mut c_void)>(function as usize),
-                    data as usize,
-                ),
+                ("cuLaunchHostFunc", &[function, data]) => {
+                    Work::Call(Function::new(function, data))
+                }
                 (_, &[to, value, count]) => set(to, 0, value, element, count, 1)?,
                 (_, &[to, pitch, value, width, height]) => {
                     set(to, pitch, value, element, width, height)?

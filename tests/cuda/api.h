@@ -17,7 +17,7 @@ typedef struct { const void *function; dim3 grid, block; unsigned shared; void *
 
 enum { HOST_TO_HOST, IN, OUT, ON_DEVICE, EITHER_WAY };
 enum {
-    INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONFIGURATION = 9,
+    INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3,
     INVALID_PITCH = 12, UNAVAILABLE = 46, INVALID_DEVICE = 101, INVALID_HANDLE = 400,
     NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712,
     NOT_PERMITTED = 800, NOT_SUPPORTED = 801, CAPTURE_IMPLICIT = 906,
@@ -107,6 +107,7 @@ API(cuLinkCreate_v2, unsigned, int *, void **, handle *)
 API(cuLinkAddData_v2, handle, int, const void *, size_t, const char *, unsigned, int *, void **)
 API(cuLinkComplete, handle, void *, size_t *)
 API(cuLibraryLoadData, handle *, const void *, int *, void **, unsigned, int *, void **, unsigned)
+API(cuModuleEnumerateFunctions, handle *, unsigned, handle)
 API(cuModuleLoadData, handle *, const void *)
 API(cuModuleGetFunction, handle *, handle, const char *)
 API(cuLaunchKernel, handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,

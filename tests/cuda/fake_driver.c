@@ -48,7 +48,10 @@ int cuMemsetD8Async(void *to, int value, size_t size) { return memset(to, value,
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size) { return memcpy(to, from, size), fault; }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size) { return memcpy(to, from, size), fault; }
 int cuModuleLoadDataEx(void **module) { return *module = kernels, fault; }
-int cuFuncGetAttribute(int *value) { return *value = 1024, 0; }
+int cuFuncGetAttribute(int *value, int key) { return *value = key == 0 ? 512 : key == 8 ? 1024 : 0, 0; }
+int cuModuleGetFunctionCount(unsigned *count) { return *count = 2, 0; }
+int cuModuleEnumerateFunctions(void **all) { return all[0] = kernels, all[1] = kernels + 1, 0; }
+int cuFuncGetName(const char **name, struct kernel *kernel) { return *name = kernel->name, 0; }
 
 int cuMemAlloc_v2(void **address, size_t size) {
     static int used = 1;
@@ -90,6 +93,7 @@ int cuFuncGetParamInfo(struct kernel *kernel, size_t index, size_t *offset, size
 
 int cuLaunchKernel(struct kernel *kernel, int blocks, int gy, int gz, int threads, int by, int bz,
                    int shared, void *stream, void **params) {
+    if (threads > 512 || shared > 1024) return 701;
     if (!strcmp(kernel->name, "hang")) return endless = 1, 0;
     if (kernel->count == 0) return greetings++, 0;
     unsigned *to = *(unsigned **)params[1];

@@ -62,7 +62,8 @@ static void launches(void) {
     OK(cudaMemcpyFromSymbol(&count, &total, 4, 0, OUT));
     IS(count, 7 + 5000 * 2);
     IS(cudaMemcpyFromSymbol(&count, &total, 4, 1, OUT), INVALID_VALUE);
-    IS(launch(sum, (dim3){2048, 1, 1}), INVALID_CONFIGURATION);
+    IS(launch(sum, (dim3){2048, 1, 1}), INVALID_VALUE);
+    IS(cudaLaunchKernel(&greet, ONE, ONE, 0, 1 << 20, 0) != 0, 1);
     printf("before\n");
     OK(cudaLaunchKernel(&greet, ONE, ONE, 0, 0, 0));
     OK(cudaDeviceSynchronize());
@@ -87,6 +88,9 @@ static void fault(void) {
     IS(cudaMalloc(&sum, 4), ILLEGAL_ADDRESS);
     while (!told) usleep(1000);
     IS(told, ILLEGAL_ADDRESS);
+    OK(cudaDeviceReset());
+    IS(cudaMalloc(&sum, 4), UNAVAILABLE);
+    IS(sum == 0, 1);
 }
 
 static void passes_host_memory(void) { OK(launch(pinned(4), (dim3){1, 1, 2})); }
@@ -134,6 +138,9 @@ static void links(void) {
     OK(cuLibraryLoadData(&library, image, 0, 0, 0, 0, 0, 0));
     OK(cuCtxDestroy_v2(context));
     OK(cuModuleGetFunction(&kernel, library, "add"));
+    handle all[3] = {0};
+    OK(cuModuleEnumerateFunctions(all, 3, library));
+    IS(all[0] == kernel || all[1] == kernel || all[2] == kernel, 1);
 
     values[1] = (void *)sizeof log;
     OK(cuLinkAddData_v2(link, 1, "nonsense", 8, "more", 0, 0, 0));

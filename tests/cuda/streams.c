@@ -62,14 +62,17 @@ static void order(void) {
 }
 
 static void legacy(void) {
-    char *device = on_device(1), byte = 0;
+    char *device = on_device(1), *host = pinned(1), byte = *host = 0;
     handle stream = held(new_stream());
     OK(cudaMemsetAsync(device, 1, 1, stream));
     OK(cudaMemset(device, 2, 1));
+    OK(cudaMemsetAsync(host, 3, 1, 0));
     IS(cudaStreamQuery(0), NOT_READY);
+    IS(*host, 0);
     gate = 1;
     OK(cudaMemcpy(&byte, device, 1, OUT));
     IS(byte, 2);
+    IS(*host, 3);
 }
 
 // Copies that wait on one stream hold up none on another; and more streams than rings still work.

@@ -104,6 +104,8 @@ pub struct Kernel {
     pub max_threads: u32,
     /// The most dynamic shared memory, until the program raises it.
     pub max_shared: u32,
+    /// The blocks in a cluster, or zeros if the kernel does not fix them.
+    pub cluster: [u32; 3],
 }
 
 /// Whether a `CUjit_option` is a plain number that the compiler only reads.

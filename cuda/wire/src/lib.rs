@@ -30,7 +30,7 @@ pub use table::{Call, Library, MAX_PARAMS, Mode, Param};
 
 /// The version of the command set. Adding a row does not change it: a box answers an opcode that
 /// it does not know with "not supported".
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The longest request or reply, in bytes.
 pub const MAX_MESSAGE: usize = 1 << 30;

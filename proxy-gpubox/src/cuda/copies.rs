@@ -93,15 +93,16 @@ impl Session {
         if self.is_capturing(stream)? != transfer.has(Transfer::CAPTURED) {
             return Err(Status::ILLEGAL_STATE);
         }
+        // Memory that the graph itself allocates is not there yet, so only the driver can check it.
+        if transfer.has(Transfer::CAPTURED) {
+            return self.capture_copy(stream, transfer);
+        }
         // Checked first: once the data thread has the job, a failure costs the context.
         let (mut base, mut size) = (0u64, 0u64);
         cu!(self.driver, cuMemGetAddressRange_v2(&raw mut base, &raw mut size, transfer.device))
             .map_err(|status| if status.is_sticky() { status } else { Status::INVALID_VALUE })?;
         if transfer.device + span > base + size {
             return Err(Status::INVALID_VALUE);
-        }
-        if transfer.has(Transfer::CAPTURED) {
-            return self.capture_copy(stream, transfer);
         }
 
         let ring = self.choose_ring(stream, transfer.has(Transfer::OUT))?;

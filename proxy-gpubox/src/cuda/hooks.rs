@@ -100,7 +100,7 @@ impl Session {
         if let Some(index) = fitting.min_by_key(|&index| spare[index].len()) {
             return Ok(spare.swap_remove(index));
         }
-        let bytes = bytes.next_multiple_of(4096);
+        let bytes = bytes.min(GRAPH_BYTES + 1).next_multiple_of(4096);
         if buffers.iter().map(Region::len).sum::<usize>() + bytes > GRAPH_BYTES {
             return Err(Status::OUT_OF_MEMORY);
         }

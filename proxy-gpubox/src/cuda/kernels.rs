@@ -15,6 +15,8 @@ const ERROR_LOG: u32 = 5;
 /// `CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK` and `…_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 const MAX_THREADS: u32 = 0;
 const MAX_SHARED: u32 = 8;
+/// `CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH`; height and depth follow.
+const CLUSTER_WIDTH: u32 = 11;
 
 #[derive(Default)]
 pub(super) struct Kernels {
@@ -150,6 +152,22 @@ impl Session {
         Ok(())
     }
 
+    pub(super) fn list_kernels(&mut self, request: &mut Request<'_>) -> Result {
+        let ([module], mut count) = (request.arguments(), 0u32);
+        cu!(self.driver, cuModuleGetFunctionCount(&raw mut count, module))?;
+        let mut functions = vec![0u64; count as usize];
+        if count > 0 {
+            cu!(self.driver, cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module))?;
+        }
+        for function in functions {
+            let mut name = c"".as_ptr();
+            cu!(self.driver, cuFuncGetName(&raw mut name, function))?;
+            // SAFETY: the driver's string, which lasts as long as the module.
+            request.reply.extend_from_slice(unsafe { CStr::from_ptr(name) }.to_bytes_with_nul());
+        }
+        Ok(())
+    }
+
     pub(super) fn find_kernel(&mut self, request: &mut Request<'_>) -> Result {
         let [out, module, name] = request.arguments();
         cu!(self.driver, cuModuleGetFunction(out, module, name))?;
@@ -157,6 +175,9 @@ impl Session {
             (request.frame.value::<u64>(0), Kernel::default(), Vec::new());
         cu!(self.driver, cuFuncGetAttribute(&raw mut kernel.max_threads, MAX_THREADS, function))?;
         cu!(self.driver, cuFuncGetAttribute(&raw mut kernel.max_shared, MAX_SHARED, function))?;
+        for (side, key) in kernel.cluster.iter_mut().zip(CLUSTER_WIDTH..) {
+            cu!(self.driver, cuFuncGetAttribute(&raw mut *side, key, function))?;
+        }
         loop {
             let (mut offset, mut size) = (0u64, 0u64);
             match cu!(

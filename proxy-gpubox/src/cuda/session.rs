@@ -229,6 +229,7 @@ impl Session {
             "KernelNodeInfo" => self.kernel_node_info(request),
             "ListEdges" => self.list_edges(request),
             "FindInClone" => self.find_in_clone(request),
+            "ListKernels" => self.list_kernels(request),
             "FindKernel" => self.find_kernel(request),
             "ClusterOccupancy" => self.cluster_occupancy(request),
             "AddKernelNode" | "SetKernelNode" | "SetExecKernelNode" => self.kernel_node(request),

@@ -1,7 +1,7 @@
 //! Adding nodes to a graph.
 
-use dxpu_cuda_wire::Result;
 use dxpu_cuda_wire::layout::{Copy3d, MemsetNode, Shape, Side};
+use dxpu_cuda_wire::{Mode, Result};
 
 use super::copy::{RuntimeCopy, from_symbol, line, to_symbol};
 use super::graph::{cuGraphDestroy, forget_ended_nodes, no_edge_data, with_edges};
@@ -50,12 +50,12 @@ impl HostNode {
 pub(super) fn with_kernel(
     node: In<'_, KernelNode<'_>>,
     version_2: bool,
-    send: impl FnOnce(u64, &Shape, &[u8]) -> Result,
+    send: impl FnOnce(Option<Mode>, u64, &Shape, &[u8]) -> Result,
 ) -> Result {
     let KernelNode { function, shape, arguments } = node.get()?;
     let kernel = || In::<u64>::at(node.word() + size_of::<KernelNode<'_>>() as u64).get();
     let function = function_of(if function == 0 && version_2 { kernel()? } else { function })?;
-    prepare(function, &shape, arguments, |packed| send(function, &shape, packed))
+    prepare(function, &shape, arguments, |mode, packed| send(mode, function, &shape, packed))
 }
 
 /// Hands `with` a graph of work that involves the host. In the box such work takes several nodes,
@@ -108,8 +108,12 @@ fn add_kernel(
     kernel: In<'_, KernelNode<'_>>,
     version_2: bool,
 ) -> Result {
-    with_kernel(kernel, version_2, |function, shape, packed| {
-        call!(AddKernelNode(out, graph, after, count, function, shape, packed.len(), packed))
+    with_kernel(kernel, version_2, |mode, function, shape, packed| {
+        exchange!(
+            mode,
+            AddKernelNode(out, graph, after, count, function, shape, packed.len(), packed)
+        )
+        .result
     })
 }
 

@@ -60,14 +60,17 @@ macro_rules! kernel_setters {
     ($version_2:literal: $set:ident $set_exec:ident) => {
         export!(
             fn $set(node: u64, kernel: In<'_, KernelNode<'_>>) {
-                with_kernel(kernel, $version_2, |function, shape, packed| {
-                    call!(SetKernelNode(node, function, shape, packed.len(), packed))
+                with_kernel(kernel, $version_2, |mode, function, shape, packed| {
+                    exchange!(mode, SetKernelNode(node, function, shape, packed.len(), packed))
+                        .result
                 })
             }
 
             fn $set_exec(exec: u64, node: u64, kernel: In<'_, KernelNode<'_>>) {
-                with_kernel(kernel, $version_2, |function, shape, packed| {
-                    call!(SetExecKernelNode(exec, node, function, shape, packed.len(), packed))
+                with_kernel(kernel, $version_2, |mode, function, shape, packed| {
+                    let length = packed.len();
+                    exchange!(mode, SetExecKernelNode(exec, node, function, shape, length, packed))
+                        .result
                 })
             }
         );

@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use dxpu_cuda_wire::layout::{LaunchAttribute, Shape};
 use dxpu_cuda_wire::{Mode, Result, Status};
 
+use super::lookup::caller_runtime;
 use super::module::with_function;
 use super::registry::function_of;
 use crate::ffi::{In, Out, say, unsupported};
@@ -14,6 +15,9 @@ use crate::session::{session, state};
 const INVALID_CONFIGURATION: Status = Status(9);
 const MISSING_CONFIGURATION: Status = Status(52);
 const OUT_OF_RESOURCES: Status = Status(701);
+/// The `CUlaunchAttributeID`s whose value is the size of a cluster.
+const CLUSTER: u32 = 4;
+const PREFERRED_CLUSTER: u32 = 11;
 
 /// `dim3`, which is passed by value.
 #[derive(Clone, Copy)]
@@ -68,7 +72,10 @@ impl Arguments<'_> {
             params.iter().map(|[offset, size]| offset + size).max().unwrap_or(0) as usize,
             0,
         );
-        if self.extra.is_null() || !self.each.is_null() {
+        if !self.extra.is_null() && !self.each.is_null() {
+            return Err(Status::INVALID_VALUE);
+        }
+        if self.extra.is_null() {
             for (index, &[offset, size]) in params.iter().enumerate() {
                 let bytes = In::<u8>::at(self.each.nth(index)?).slice(size as usize)?;
                 packed[offset as usize..][..bytes.len()].copy_from_slice(bytes);
@@ -91,8 +98,8 @@ impl Arguments<'_> {
     }
 }
 
-/// Fails with `status` unless the device allows these dimensions.
-pub(super) fn check_dimensions(shape: &Shape, status: Status) -> Result {
+/// Fails unless the device allows these dimensions.
+fn check_dimensions(shape: &Shape) -> Result {
     let device = &session()?.device;
     if device.runs_kernels == 0 {
         say(
@@ -107,27 +114,30 @@ pub(super) fn check_dimensions(shape: &Shape, status: Status) -> Result {
     if sizes.all(|(size, &limit)| (1..=limit as u32).contains(&size)) {
         Ok(())
     } else {
-        Err(status)
+        Err(Status::INVALID_VALUE)
     }
 }
 
-/// Checks a launch, and hands `send` its packed arguments.
+/// Whether clusters of this size fill the grid. Zeros stand for no clusters.
+fn tiles(cluster: [u32; 3], grid: [u32; 3]) -> bool {
+    cluster.into_iter().zip(grid).all(|(side, blocks)| side == 0 || blocks.is_multiple_of(side))
+}
+
+/// Checks a launch, and hands `send` its packed arguments. If the kernel seems unfit for the shape,
+/// `send` is told to wait for the driver's verdict, since CUDA gives that at once.
 pub(super) fn prepare(
     function: u64,
     shape: &Shape,
     arguments: Arguments<'_>,
-    send: impl FnOnce(&[u8]) -> Result,
+    send: impl FnOnce(Option<Mode>, &[u8]) -> Result,
 ) -> Result {
-    check_dimensions(shape, Status::INVALID_VALUE)?;
+    check_dimensions(shape)?;
     let mut packed = PACKED.try_with(Cell::take).unwrap_or_default();
     let state = state()?;
     let function = state.known.functions.get(&function).ok_or(Status::INVALID_HANDLE)?;
-    if shape.block.iter().product::<u32>() > function.limits.max_threads {
-        return Err(OUT_OF_RESOURCES);
-    }
-    if shape.shared > function.limits.max_shared {
-        return Err(Status::INVALID_VALUE);
-    }
+    let fits = shape.block.iter().product::<u32>() <= function.limits.max_threads
+        && shape.shared <= function.limits.max_shared
+        && tiles(function.limits.cluster, shape.grid);
     arguments.pack(&function.params, &mut packed)?;
     // Only a remark, since the kernel may never follow the pointer.
     let is_pinned = |&[offset, size]: &[u32; 2]| {
@@ -141,7 +151,7 @@ pub(super) fn prepare(
         ));
     }
     drop(state);
-    let result = send(&packed);
+    let result = send((!fits).then_some(Mode::Wait), &packed);
     let _ = PACKED.try_with(|spare| spare.set(packed));
     result
 }
@@ -154,7 +164,7 @@ fn plain(attributes: &[LaunchAttribute]) -> Result<Vec<LaunchAttribute>> {
         }
         let used = match given.key {
             1 => 28,
-            4 | 11 => 12,
+            CLUSTER | PREFERRED_CLUSTER => 12,
             9 => 2,
             _ => 4,
         };
@@ -172,20 +182,26 @@ fn launch(
     attributes: &[LaunchAttribute],
     arguments: Arguments<'_>,
 ) -> Result {
-    prepare(function, &shape, arguments, |packed| {
+    prepare(function, &shape, arguments, |mode, packed| {
         if attributes.is_empty() {
-            return call!(Launch(function, &shape, packed.len(), packed, stream, 0, 0));
+            return exchange!(mode, Launch(function, &shape, packed.len(), packed, stream, 0, 0))
+                .result;
         }
         // Only the driver knows what attributes allow, so the first launch of each kind waits.
         let (attributes, mut hasher) = (&plain(attributes)?[..], DefaultHasher::new());
-        let grid_matters =
-            attributes.iter().any(|given| given.key == LaunchAttribute::COOPERATIVE.key);
+        let grid_matters = attributes.iter().any(|given| match given.key {
+            CLUSTER | PREFERRED_CLUSTER => !tiles(
+                bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&given.value)[..12]),
+                shape.grid,
+            ),
+            key => key == LaunchAttribute::COOPERATIVE.key,
+        });
         let grid = shape.grid.map(|side| if grid_matters { side } else { 0 });
         (grid, shape.block, shape.shared, bytemuck::cast_slice::<_, u8>(attributes))
             .hash(&mut hasher);
         let kind = hasher.finish();
         let known = with_function(function, |function| Ok(function.accepted.contains(&kind)))?;
-        let mode = (!known).then_some(Mode::Wait);
+        let mode = mode.or((!known).then_some(Mode::Wait));
         exchange!(
             mode,
             Launch(function, &shape, packed.len(), packed, stream, attributes.len(), attributes)
@@ -201,7 +217,10 @@ pub(super) fn runtime_shape(grid: Dim3, block: Dim3, shared: u64) -> Result<Shap
         block: block.0,
         shared: shared.try_into().map_err(|_| Status::INVALID_VALUE)?,
     };
-    check_dimensions(&shape, INVALID_CONFIGURATION).map(|()| shape)
+    match check_dimensions(&shape) {
+        Err(Status::INVALID_VALUE) if caller_runtime() == 12 => Err(INVALID_CONFIGURATION),
+        result => result.map(|()| shape),
+    }
 }
 
 impl<'a> RuntimeConfig<'a> {

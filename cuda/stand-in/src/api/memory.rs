@@ -36,7 +36,9 @@ fn unpin(start: u64, ours: bool, if_unknown: Status) -> Result {
         return Err(Status::CAPTURE_UNSUPPORTED);
     }
     let fits = |pinned: &Pinned| pinned.memory.is_some() == ours;
-    let (size, pinned) = session.state().pinned.remove_if(start, fits).ok_or(if_unknown)?;
+    let known = session.state().pinned.around(start).is_some();
+    let refusal = if known { Status::INVALID_VALUE } else { if_unknown };
+    let (size, pinned) = session.state().pinned.remove_if(start, fits).ok_or(refusal)?;
     let result = cuCtxSynchronize();
     session.unmap(start..start + size);
     if result.and(call!(Ping())).is_err() {
@@ -96,7 +98,8 @@ export!(
     }
 
     fn cudaMalloc(out: Out<'_, u64>, size: u64) {
-        if size == 0 { session().and_then(|_| out.set(0)) } else { cuMemAlloc_v2(out, size) }
+        out.set(0)?;
+        if size == 0 { session()?.check() } else { cuMemAlloc_v2(out, size) }
     }
 
     fn cuMemAllocPitch_v2(
@@ -202,6 +205,9 @@ export!(
             return Err(Status::INVALID_VALUE);
         }
         let mut state = state()?;
+        if state.pinned.around(start).is_some_and(|(_, pinned)| pinned.memory.is_some()) {
+            return Err(Status::INVALID_VALUE);
+        }
         if state.pinned.overlaps(start..end) {
             return Err(ALREADY_REGISTERED);
         }

@@ -1,14 +1,15 @@
-//! Filling device memory. None of these waits, in CUDA or here.
+//! Filling memory. As in CUDA, only the blocking calls wait, and only for pinned memory.
 
 use dxpu_cuda_wire::{Result, Status};
 
 use super::copy::Extent;
 use super::stream;
-use super::transfer::mode_for;
+use super::transfer::{When, mode_for};
 use crate::session::state;
 
 /// Sets `height` rows of `width` elements of `size` bytes.
-fn set(to: u64, pitch: u64, value: u32, size: u64, width: u64, height: u64, stream: u64) -> Result {
+fn set(to: u64, pitch: u64, value: u32, size: u64, width: u64, height: u64, when: When) -> Result {
+    let stream = if let When::On(stream) = when { stream } else { 0 };
     if width == 0 || height == 0 {
         return Ok(());
     }
@@ -17,7 +18,7 @@ fn set(to: u64, pitch: u64, value: u32, size: u64, width: u64, height: u64, stre
         return Err(Status::INVALID_VALUE);
     }
     if state()?.pinned.holds(to, pitch.saturating_mul(height - 1).saturating_add(bytes)) {
-        return set_pinned(to, pitch, value, size, width, height, stream);
+        return set_pinned(to, pitch, value, size, width, height, when);
     }
     let mode = mode_for(to, pitch, bytes, height)?;
     let reply = match (size, height) {
@@ -38,7 +39,7 @@ fn set_pinned(
     size: u64,
     width: u64,
     height: u64,
-    stream: u64,
+    when: When,
 ) -> Result {
     let value = value.to_le_bytes();
     let run = move || {
@@ -54,7 +55,10 @@ fn set_pinned(
                 .for_each(|element| element.copy_from_slice(&value[..element.len()]));
         }
     };
-    stream::run_in_turn(stream, run)
+    match when {
+        When::Blocking => stream::run_in_turn(0, run),
+        When::On(stream) => stream::run_on(stream, run),
+    }
 }
 
 /// `cudaPitchedPtr`.
@@ -67,31 +71,27 @@ pub(crate) struct Pitched {
     height: u64,
 }
 
-export!(
-    #[with(_ptsz)]
-    fn cudaMemset3DAsync(to: Pitched, value: u32, extent: Extent, stream: u64) {
-        let Extent { width, height, depth } = extent;
-        if depth <= 1 || height == to.height || width == 0 || height == 0 {
-            return set(
-                to.address,
-                to.pitch,
-                value,
-                1,
-                width,
-                height.saturating_mul(depth),
-                stream,
-            );
-        }
-        let slice = to.pitch.checked_mul(to.height).filter(|_| height < to.height);
-        (0..depth).try_for_each(|z| {
-            let start = slice.and_then(|slice| slice.checked_mul(z)?.checked_add(to.address));
-            set(start.ok_or(Status::INVALID_VALUE)?, to.pitch, value, 1, width, height, stream)
-        })
+fn set_slices(to: Pitched, value: u32, extent: Extent, when: When) -> Result {
+    let Extent { width, height, depth } = extent;
+    if depth <= 1 || height == to.height || width == 0 || height == 0 {
+        return set(to.address, to.pitch, value, 1, width, height.saturating_mul(depth), when);
     }
+    let slice = to.pitch.checked_mul(to.height).filter(|_| height < to.height);
+    (0..depth).try_for_each(|z| {
+        let start = slice.and_then(|slice| slice.checked_mul(z)?.checked_add(to.address));
+        set(start.ok_or(Status::INVALID_VALUE)?, to.pitch, value, 1, width, height, when)
+    })
+}
 
+export!(
     #[with(_ptds)]
     fn cudaMemset3D(to: Pitched, value: u32, extent: Extent) {
-        cudaMemset3DAsync(to, value, extent, 0)
+        set_slices(to, value, extent, When::Blocking)
+    }
+
+    #[with(_ptsz)]
+    fn cudaMemset3DAsync(to: Pitched, value: u32, extent: Extent, stream: u64) {
+        set_slices(to, value, extent, When::On(stream))
     }
 );
 
@@ -101,22 +101,22 @@ macro_rules! memsets {
         export!(
             #[with(_ptds)]
             fn $line(to: u64, value: u32, count: u64) {
-                set(to, 0, value, $size, count, 1, 0)
+                set(to, 0, value, $size, count, 1, When::Blocking)
             }
 
             #[with(_ptsz)]
             fn $line_async(to: u64, value: u32, count: u64, stream: u64) {
-                set(to, 0, value, $size, count, 1, stream)
+                set(to, 0, value, $size, count, 1, When::On(stream))
             }
 
             #[with(_ptds)]
             fn $rows(to: u64, pitch: u64, value: u32, width: u64, height: u64) {
-                set(to, pitch, value, $size, width, height, 0)
+                set(to, pitch, value, $size, width, height, When::Blocking)
             }
 
             #[with(_ptsz)]
             fn $rows_async(to: u64, pitch: u64, value: u32, width: u64, height: u64, stream: u64) {
-                set(to, pitch, value, $size, width, height, stream)
+                set(to, pitch, value, $size, width, height, When::On(stream))
             }
         );
     };

@@ -1,6 +1,6 @@
 //! Modules and libraries. With one context, a library is a module and a kernel is a function.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 use dxpu_cuda_wire::layout::Kernel;
 use dxpu_cuda_wire::{Kind, Result, Status, image};
@@ -18,6 +18,9 @@ const WRAPPER: [u8; 4] = 0x4662_43b1u32.to_le_bytes();
 
 /// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 const MAX_SHARED: u32 = 8;
+/// The first and last `CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_…`.
+const CLUSTER_WIDTH: u32 = 11;
+const CLUSTER_DEPTH: u32 = 13;
 
 /// All the bytes of the image that starts here.
 fn whole<'a>(start: In<'a, u8>) -> Result<&'a [u8]> {
@@ -143,6 +146,22 @@ export!(
         out.set(*known.functions_by_name.entry(key).or_insert(function))
     }
 
+    #[also(cuLibraryGetKernelCount, cudaLibraryGetKernelCount)]
+    fn cuModuleGetFunctionCount(count: Out<'_, u32>, module: u64) {
+        count.set(ask!(ListKernels(module))?.iter().filter(|&&byte| byte == 0).count() as u32)
+    }
+
+    #[also(cuLibraryEnumerateKernels, cudaLibraryEnumerateKernels)]
+    fn cuModuleEnumerateFunctions(out: Out<'_, u64>, room: u32, module: u64) {
+        let names = ask!(ListKernels(module))?;
+        let find = |name: &[u8]| {
+            let name = CStr::from_bytes_with_nul(name).map_err(|_| Status::UNKNOWN)?;
+            value(|out| cuModuleGetFunction(out, module, Text::at(name.word())))
+        };
+        let names = names.split_inclusive(|&byte| byte == 0).take(room as usize);
+        out.set_all(&names.map(find).collect::<Result<Vec<u64>>>()?)
+    }
+
     #[also(cuLibraryGetGlobal, cudaLibraryGetGlobal)]
     fn cuModuleGetGlobal_v2(
         address: Out<'_, u64>,
@@ -206,8 +225,12 @@ export!(
     fn cuFuncSetAttribute(function: u64, key: u32, value: u32) {
         call!(cuFuncSetAttribute(function, key, value))?;
         with_function(function, |function| {
-            if key == MAX_SHARED {
-                function.limits.max_shared = value;
+            match key {
+                MAX_SHARED => function.limits.max_shared = value,
+                CLUSTER_WIDTH..=CLUSTER_DEPTH => {
+                    function.limits.cluster[(key - CLUSTER_WIDTH) as usize] = value;
+                }
+                _ => {}
             }
             Ok(())
         })

@@ -120,7 +120,12 @@ pub(super) fn function_of(stub: u64) -> Result<u64> {
 /// The address and size of the device variable that a host variable stands for.
 pub(super) fn variable(symbol: u64) -> Result<[u64; 2]> {
     let ((module, name), [mut address, mut size]) = (find(symbol).ok_or(INVALID_SYMBOL)??, [0; 2]);
-    cuModuleGetGlobal_v2((&mut address).into(), (&mut size).into(), module, name)?;
+    cuModuleGetGlobal_v2((&mut address).into(), (&mut size).into(), module, name).map_err(
+        |status| match status {
+            Status::INVALID_VALUE | Status::NOT_FOUND => INVALID_SYMBOL,
+            status => status,
+        },
+    )?;
     Ok([address, size])
 }
 

@@ -77,7 +77,7 @@ fn call_back(stream: u64, function: impl Fn(Result) + Send + Sync + 'static) -> 
     call!(Callback(stream, number)).inspect_err(|_| session.callbacks.remove(number))
 }
 
-fn run_on(stream: u64, function: impl Fn() + Send + Sync + 'static) -> Result {
+pub(super) fn run_on(stream: u64, function: impl Fn() + Send + Sync + 'static) -> Result {
     call_back(stream, move |result| _ = result.map(|()| function()))
 }
 

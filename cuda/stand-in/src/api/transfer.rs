@@ -37,7 +37,10 @@ pub(super) fn locate(copy: Copy3d) -> Result<Copy3d> {
         let start = side.start(0).filter(|&start| start != 0).ok_or(Status::INVALID_VALUE)?;
         let pitch = if copy.height == 1 && copy.depth == 1 { copy.width } else { side.pitch };
         let height = if copy.depth == 1 { copy.height } else { side.height };
-        if pitch < copy.width || height < copy.height {
+        // One row, or one slice, may start anywhere.
+        let x = if copy.height == 1 && copy.depth == 1 { 0 } else { side.x };
+        let y = if copy.depth == 1 { 0 } else { side.y };
+        if pitch < copy.width.saturating_add(x) || height < copy.height.saturating_add(y) {
             return Err(Status::INVALID_VALUE);
         }
         let on_device = state.is_device(start)

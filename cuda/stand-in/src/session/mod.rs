@@ -178,15 +178,24 @@ impl Session {
 
     /// Gives the GPU back, so that the next process finds it free.
     fn close(&self) {
+        let ask = |call: &Call, patience| {
+            let ticket = self.link.send(call.opcode, &[], true);
+            wait_up_to(patience, || ticket.is_done());
+            if ticket.is_done() { self.link.wait(&ticket).bytes } else { Vec::new() }
+        };
         if let Some(file) = &self.settings.stats {
-            let ticket = self.link.send(calls::Stats.opcode, &[], true);
-            wait_briefly(|| ticket.is_done());
-            let reply = if ticket.is_done() { self.link.wait(&ticket).bytes } else { Vec::new() };
+            let reply = ask(&calls::Stats, PATIENCE);
             stats::report(file, bytemuck::try_pod_read_unaligned(&reply).unwrap_or_default());
+        }
+        // For what the last kernels printed. Behind a backlog, even to ask could hang.
+        let is_drained = || self.link.commands.backlog() == 0;
+        wait_up_to(PATIENCE / 8, is_drained);
+        if is_drained() {
+            ask(&calls::cuCtxSynchronize, PATIENCE / 8);
         }
         self.link.closing.store(true, Ordering::SeqCst);
         self.link.bell.ring();
-        wait_briefly(|| self.link.has_ended());
+        wait_up_to(PATIENCE, || self.link.has_ended());
     }
 
     /// Fails if the context is lost, or in a host function, where a wait would never end.
@@ -314,7 +323,14 @@ impl Session {
         }
         self.unmap(0..u64::MAX);
         let ticket = self.send(&calls::Reset, &[], true);
-        stats::time_wait(calls::Reset.name, || self.link.wait(&ticket)).result?;
+        match stats::time_wait(calls::Reset.name, || self.link.wait(&ticket)).result {
+            // As in CUDA: the context that faulted has gone, and there can be no other.
+            Err(status) if status.is_sticky() => {
+                self.link.lose(Status::DEVICE_UNAVAILABLE);
+                return Ok(());
+            }
+            result => result?,
+        }
         let mut state = self.state();
         state.handles.clear();
         state.pinned = Default::default();
@@ -326,8 +342,10 @@ impl Session {
 }
 
 /// An exit must not hang on a box that is busy or gone.
-fn wait_briefly(done: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
+
+fn wait_up_to(patience: Duration, done: impl Fn() -> bool) {
+    let deadline = Instant::now() + patience;
     while !done() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_micros(200));
     }

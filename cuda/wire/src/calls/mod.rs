@@ -127,6 +127,8 @@ calls! { EXECUTOR in Executor:
     0x123 Wait Link(count: Int, options: In(count * 16), length: Long, inputs: In(length));
     /// Makes a pool of the GPU's memory, with this limit unless that is 0.
     0x124 Wait CreatePool(pool: New(Pool), device: Ordinal, limit: Long);
+    /// Replies with the name of each of a module's kernels, and a zero after each.
+    0x125 Wait ListKernels(module: Handle(Module));
 }
 
 calls! { DRIVER in Driver:

@@ -168,7 +168,7 @@ fn across(session: &Session, mut rows: Transfer, stream: u64, blocking: bool) ->
     let ticket = unsafe { session.start_copy(stream, rows, awaited && !flushes) }?;
     if flushes {
         let waited = cuStreamSynchronize(stream);
-        ticket.poll();
+        stats::time_crossing(|| ticket.poll());
         return synchronised(session.link.check().and(waited));
     }
     if awaited {

@@ -16,6 +16,7 @@ use crate::ffi::{lock, say};
 pub(super) static ENABLED: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicU64 = AtomicU64::new(0);
 static HOST_NS: AtomicU64 = AtomicU64::new(0);
+static CROSSING_NS: AtomicU64 = AtomicU64::new(0);
 pub(super) static COMMANDS: AtomicU64 = AtomicU64::new(0);
 /// Bytes copied in and out.
 pub(crate) static COPIED: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
@@ -55,6 +56,13 @@ pub(super) fn time_wait<T>(name: &'static str, wait: impl FnOnce() -> T) -> T {
     result
 }
 
+/// For a wait in which the box counts the time as a copy's, so that the wire is not charged twice.
+pub(crate) fn time_crossing(wait: impl FnOnce()) {
+    let before = WAITED.get();
+    time_wait("copy out", wait);
+    CROSSING_NS.fetch_add(WAITED.get() - before, Relaxed);
+}
+
 pub(super) fn report(file: &Path, times: Times) {
     let (mut tally, mut waited) = (Tally::default(), 0);
     for (name, &[count, ns]) in lock(&WAITS).iter() {
@@ -69,7 +77,7 @@ pub(super) fn report(file: &Path, times: Times) {
         ("bytes_in", COPIED[0].load(Relaxed)),
         ("bytes_out", COPIED[1].load(Relaxed)),
         ("host", HOST_NS.load(Relaxed)),
-        ("wire", waited.saturating_sub(times.held) + times.transfers),
+        ("wire", waited.saturating_sub(times.held + CROSSING_NS.load(Relaxed)) + times.transfers),
         ("box", times.calls),
         ("gpu_copy", times.copies),
         ("kernel", times.kernels),

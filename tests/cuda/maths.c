@@ -108,6 +108,11 @@ static void recurrent(void) {
         OK(cudnnSetRNNDescriptor_v8(rnn, 0, 2, 2, 0, 0, 0, 0, 0, 16, 32, 32, 1, dropout, 1));
         OK(cudnnCreateTensorDescriptor(&tensor));
         OK(cudnnGetRNNWeightParams(dnn, rnn, 0, 8, weights, gate, tensor, &matrix, 0, 0));
+        OK(cudnnSetTensorNdDescriptor(tensor, 0, 3, (int[]){1, 1, 1}, (int[]){1, 1, 1}));
+        for (int again = 0; again < 100; again++) {
+            matrix = 0;
+            OK(cudnnGetRNNWeightParams(dnn, rnn, 0, 8, weights, gate, tensor, &matrix, 0, 0));
+        }
         OK(cudnnGetTensorNdDescriptor(tensor, 3, &type, &rank, sizes, strides));
         IS(matrix - weights, gate);
         IS(sizes[0], 32 + gate);

@@ -22,7 +22,9 @@ fn calls_reach_the_boxs_libraries_and_steady_ones_do_not_wait() {
 #[test]
 fn a_recurrent_network_asks_each_question_once() {
     let calls = ["cudnnGetRNNWeightParams", "cudnnGetTensorNd", "cudnnGetRNNTempSpaceSizes"];
-    assert_eq!(waits_in("recurrent", calls), [2, 2, 2]);
+    let stats = stats(&mut run("--executor cpu --json --stats -- ./maths recurrent"));
+    assert_eq!(calls.map(|call| waits(&stats, call)), [2, 2, 2]);
+    assert!(stats["commands"].as_u64().unwrap() < 200, "repeats were sent: {stats}");
 }
 
 #[test]

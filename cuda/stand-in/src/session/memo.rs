@@ -29,6 +29,13 @@ pub(super) struct Memo {
     /// A handle that is not here is its own fingerprint. 0 stands for the context.
     objects: HashMap<u64, Object>,
     answers: HashMap<Vec<u8>, Vec<u8>>,
+    /// The opcode, request and reply of the last call, if it [`fills`] descriptors.
+    last: Option<(u16, Vec<u8>, Vec<u8>)>,
+}
+
+/// Whether a getter also sets descriptors, so that the box must make it even if its answer is known.
+pub(super) fn fills(call: &Call) -> bool {
+    call.params.iter().any(|param| matches!(param, Param::Filled(_)))
 }
 
 /// The device address that a request puts in a matrix product's descriptor. It changes from step to
@@ -94,8 +101,20 @@ impl Memo {
         self.answers.insert(key, reply.to_vec());
     }
 
+    /// PyTorch asks where each weight of a recurrent network is a hundred times in a row.
+    pub(super) fn expect_again(&mut self, call: &Call, request: &[u8], reply: &[u8]) {
+        self.last = Some((call.opcode, request.to_vec(), reply.to_vec()));
+    }
+
+    /// The reply, if this request was the last one too. Making it again would change nothing.
+    pub(super) fn repeated(&self, call: &Call, request: &[u8]) -> Option<&[u8]> {
+        let (opcode, last, reply) = self.last.as_ref()?;
+        (*opcode == call.opcode && last == request).then_some(reply)
+    }
+
     /// Notes what a call that succeeded, or was posted, did to its objects.
     pub(super) fn note(&mut self, call: &Call, request: &[u8]) {
+        self.last = None;
         for (index, (param, id)) in call.fields(request).enumerate() {
             let origin = match param {
                 Param::New(kind) if kind.is_descriptor() => {

@@ -220,6 +220,12 @@ impl Session {
         let mut request = std::mem::take(&mut state.request);
         // SAFETY: the caller's.
         unsafe { call.encode(arguments, state, &mut request) }?;
+        if let Some(reply) = state.known.memo.repeated(call, &request) {
+            // SAFETY: the caller's.
+            unsafe { call.deliver(arguments, &request, reply, &mut state.handles) }?;
+            state.request = request;
+            return Ok(Reply { result: Ok(()), bytes: reply.to_vec() });
+        }
         let remembered = matches!(mode, Mode::Get | Mode::Set) && !self.settings.no_local_getters;
         let key = remembered.then(|| state.known.memo.key(call, &request));
         let known = key.as_ref().and_then(|key| state.known.memo.answer(key));
@@ -237,7 +243,7 @@ impl Session {
                 && !switched_off;
 
         let bytes = if let (Mode::Get, Some(answer)) = (mode, known) {
-            if call.params.iter().any(|param| matches!(param, Param::Filled(_))) {
+            if memo::fills(call) {
                 stats::COMMANDS.fetch_add(1, Ordering::Relaxed);
                 self.link.post(call.opcode, 0, &request);
             }
@@ -263,6 +269,9 @@ impl Session {
         // SAFETY: the caller's.
         unsafe { call.deliver(arguments, &request, &bytes, &mut guard.handles) }?;
         guard.known.memo.note(call, &request);
+        if remembered && memo::fills(call) {
+            guard.known.memo.expect_again(call, &request, &bytes);
+        }
         request.shrink_to(64 << 10);
         guard.request = request;
         Ok(Reply { result: Ok(()), bytes })

@@ -34,7 +34,7 @@ struct State {
 
 fn is_interrupt(header: &Header) -> bool {
     match header.kind() {
-        Kind::MWr => header.address() >> 20 == 0xfee,
+        Kind::MWr => reg::msi::WINDOW.contains(&header.address()),
         Kind::Msg => header.message_code() & !3 == message::ASSERT_INTA,
         _ => false,
     }

@@ -1,17 +1,13 @@
 //! A real device, through the kernel's VFIO.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use dxpu_tlp::config::reg;
+use dxpu_tlp::config::reg::{self, msi};
 use dxpu_tlp::memory::Region;
 use dxpu_vfio::{Address, CONFIG, Error, Interrupt, Lack, Lines, PciDevice, System};
 
 use crate::device::{Device, Host, Interrupts, Iommu, Space, check_mirrorable, most_pinned};
-
-/// On x86 a write here is an interrupt, and the IOMMU maps nothing.
-const INTERRUPT_WINDOW: Range<u64> = 0xfee0_0000..0xfef0_0000;
 
 pub(super) struct Vfio {
     device: PciDevice,
@@ -117,7 +113,7 @@ impl Device for Vfio {
 
 /// Where the IOMMU's map starts for memory at `address`.
 fn mappable(address: u64) -> u64 {
-    if INTERRUPT_WINDOW.contains(&address) { INTERRUPT_WINDOW.end } else { address }
+    if msi::WINDOW.contains(&address) { msi::WINDOW.end } else { address }
 }
 
 impl Iommu for Vfio {

@@ -6,12 +6,12 @@ mod fetch;
 mod maps;
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use dxpu_fabric::Down;
 use dxpu_fabric::read_ahead::is_fetch;
 use dxpu_tlp::config::Bar;
+use dxpu_tlp::config::reg::msi;
 use dxpu_tlp::split::{Read, ReadError};
 use dxpu_tlp::{
     Bdf, Class, Delivery, Header, Kind, Outgoing, Run, Sink, Status, TagWidth, Tags, Time, Tlp,
@@ -25,8 +25,6 @@ use crate::switch::{ENTRIES, Switch, Upstream};
 pub(crate) const ROOT: Bdf = Bdf(0);
 /// The completion timeout. QEMU gives up on a device for good after 5 s.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(3);
-/// Where a write is an interrupt, as on x86.
-const INTERRUPTS: RangeInclusive<u64> = 0xfee0_0000..=0xfeef_ffff;
 /// Events that may wait for the front end before the devices are held up.
 const MAX_EVENTS: usize = 1 << 16;
 
@@ -198,7 +196,7 @@ impl Root {
 /// A write with no byte enabled changes nothing, and so is none.
 #[inline]
 fn is_interrupt(write: &Header) -> bool {
-    INTERRUPTS.contains(&write.address()) && write.byte_enables().0 != 0
+    msi::WINDOW.contains(&write.address()) && write.byte_enables().0 != 0
 }
 
 impl Upstream for Root {

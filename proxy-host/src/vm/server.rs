@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use dxpu_api::node::Counters;
-use dxpu_tlp::config::reg::{self, express, msix};
+use dxpu_tlp::config::reg::{self, express, msi, msix};
 use dxpu_tlp::{config, split};
 use dxpu_vfio_user::{Connection, Error, Message, Reply, Request, vfio};
 use nix::errno::Errno;
@@ -376,7 +376,7 @@ impl Server {
                 let Some(table) = self.msix_table else { return };
                 for (vector, fd) in vectors.zip(fds) {
                     interrupts.msix_fds.insert(vector, fd);
-                    let entry = [0xfee0_0000, 0, vector, 0].map(u32::to_le_bytes);
+                    let entry = [msi::WINDOW.start as u32, 0, vector, 0].map(u32::to_le_bytes);
                     let offset = u64::from(table & !7) + 16 * u64::from(vector);
                     let _ = self.proxy.write(
                         self.entry,

@@ -134,6 +134,8 @@ pub mod express {
 
 /// Offsets in an MSI capability with 64-bit addresses and masking.
 pub mod msi {
+    /// Where a write is an interrupt, as on x86. No IOMMU maps memory there.
+    pub const WINDOW: std::ops::Range<u64> = 0xfee0_0000..0xfef0_0000;
     pub const CONTROL: u16 = 0x02;
     pub const ENABLE: u32 = 1 << 0;
     pub const ADDRESS_64: u32 = 1 << 7;

@@ -17,7 +17,7 @@ use crate::device::Host;
 /// The BAR's size: the model's DMA can reach addresses below this.
 pub(super) const SIZE: u64 = 1 << 39;
 /// The model's interrupts are written here, where no host maps memory. Their data is the vector.
-pub(super) const INTERRUPTS: u64 = 0xfee0_0000;
+pub(super) const INTERRUPTS: u64 = dxpu_tlp::config::reg::msi::WINDOW.start;
 const PAGE: u64 = 4096;
 const FIRST_FETCH: u64 = 64;
 /// The host's accesses get their turn after so long.

@@ -22,6 +22,10 @@ hostname -F /etc/hostname
 for module in /early/*; do
     [ -f "$module" ] && insmod "$module"
 done
+# Devices that waited for a virtio IOMMU would otherwise get their drivers in the background.
+[ -d /sys/module/virtio_iommu ] && for device in /sys/bus/pci/devices/*; do
+    echo "${device##*/}" >/sys/bus/pci/drivers_probe
+done
 share debian /usr ro,cache=loose
 grep -qs modules /sys/bus/virtio/devices/*/mount_tag && share modules "/lib/modules/$(uname -r)" ro,cache=loose
 grep -qs share /sys/bus/virtio/devices/*/mount_tag && share share /share cache=mmap && cd /share

@@ -12,8 +12,9 @@ const FOLDER: u32 = 0o040_755;
 const PROGRAM: u32 = 0o100_755;
 const LINK: u32 = 0o120_777;
 
-/// What mounting a folder of the host takes, where the kernel has not built it in.
-const EARLY: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p"];
+/// What mounting a folder of the host takes, where the kernel has not built it in. No device
+/// behind a virtio IOMMU gets its driver before that has.
+const EARLY: [&str; 5] = ["virtio_pci", "virtio-iommu", "virtio_console", "9pnet_virtio", "9p"];
 
 /// An archive in the kernel's "newc" format.
 struct Cpio<W>(W);

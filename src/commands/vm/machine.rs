@@ -30,6 +30,8 @@ const END_LIMIT: Duration = Duration::from_secs(20);
 enum Iommu {
     /// A device reaches only what its driver has mapped right now
     Strict,
+    /// As strict, but paravirtual: far faster for a mirrored device. vfio-pci does not work
+    Virtio,
     /// No IOMMU: a device reaches all of the guest's memory, and vfio-pci does not work
     Off,
 }
@@ -149,9 +151,12 @@ impl Options {
         // The host proxy does a device's DMA through this shared file.
         let memory = format!("memory-backend-memfd,id=ram,size={}M,share=on", self.memory >> 20);
         qemu.args(["-object", &memory]);
-        if self.iommu == Iommu::Strict {
-            qemu.args(["-device", "intel-iommu,intremap=on,caching-mode=on,aw-bits=39"]);
-        }
+        qemu.args(match self.iommu {
+            Iommu::Strict => &["-device", "intel-iommu,intremap=on,caching-mode=on,aw-bits=39"][..],
+            // With a bypass, a new device would first get all of the memory.
+            Iommu::Virtio => &["-device", "virtio-iommu-pci,aw-bits=39,boot-bypass=off"],
+            Iommu::Off => &[],
+        });
         for (slot, port) in self.ports().iter().enumerate() {
             // Twice the largest BAR leaves room for a device's others. I/O space is scarce.
             let io = if slot < 8 { "4K" } else { "0" };
@@ -177,7 +182,7 @@ impl Options {
     }
 
     fn command_line(&self) -> String {
-        let iommu = if self.iommu == Iommu::Strict { "intel_iommu=on iommu.strict=1" } else { "" };
+        let iommu = if self.iommu == Iommu::Off { "" } else { "intel_iommu=on iommu.strict=1" };
         let mut line = format!("console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable {iommu}");
         if !self.uses_kvm() {
             // On a busy machine the kernel's own calibration can be out by a factor of two. An

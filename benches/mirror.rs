@@ -26,8 +26,6 @@ const FLAG: usize = 2048;
 /// A page for the exclusive or of those that were read.
 const RESULT: u64 = 2 << 20;
 const BULK: u64 = 1 << 32;
-/// That is mapped in pieces, each of which the box can fault in well within a read's timeout.
-const PIECE: u64 = 256 << 20;
 
 /// Whether the box must do without the kernel's list of the pages that the device wrote.
 static AS_HARDWARE: AtomicBool = AtomicBool::new(false);
@@ -176,12 +174,8 @@ fn measure(proxy: &mut HostProxy, size: usize) -> Result<()> {
     for [tracked, writable, as_hardware] in cases {
         AS_HARDWARE.store(as_hardware, Relaxed);
         let map = if tracked { HostProxy::map } else { HostProxy::map_shared };
-        let pieces =
-            || (0..size as u64).step_by(PIECE as usize).map(|at| (at, PIECE.min(size as u64 - at)));
-        for (at, bytes) in pieces() {
-            map(proxy, 0, BULK + at, bulk.part(at, bytes).expect("it is inside"), writable)?;
-            proxy.read(0, 0, 0, &mut [0; 4])?;
-        }
+        map(proxy, 0, BULK, bulk.clone(), writable)?;
+        proxy.read(0, 0, 0, &mut [0; 4])?;
         let [doorbell, done] = jobs(proxy, &ring, &result, &bulk)?;
         let host = if tracked { "a program's" } else { "a guest's" };
         let access = if writable { "read, write" } else { "read" };
@@ -189,10 +183,8 @@ fn measure(proxy: &mut HostProxy, size: usize) -> Result<()> {
         println!(
             "{size_mib:6} MiB  {host:11}  {device:8}  {access:11}  {doorbell:9.1?}  {done:9.1?}"
         );
-        for (at, bytes) in pieces() {
-            proxy.unmap(0, BULK + at, bytes);
-            proxy.read(0, 0, 0, &mut [0; 4])?;
-        }
+        proxy.unmap(0, BULK, size as u64);
+        proxy.read(0, 0, 0, &mut [0; 4])?;
     }
     proxy.unmap(0, 0, BULK);
     Ok(())

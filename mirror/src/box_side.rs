@@ -7,7 +7,7 @@ use std::ops::{Range, RangeInclusive};
 use dxpu_tlp::memory::Region;
 use dxpu_tlp::{Bdf, Sink, Tlp};
 
-use crate::message::{Message, Outbox};
+use crate::message::{Message, Stretch};
 use crate::pages::{Page, Pages, WORDS, Words};
 use crate::written::Tracker;
 use crate::{Error, PAGE, pages_of};
@@ -19,7 +19,7 @@ pub const BLOCK: u64 = 2 << 20;
 
 /// Where the mirror's pages come from.
 pub trait Memory {
-    /// A page of zeroes that the device reaches at `address`.
+    /// A page, with any contents, that the device reaches at `address`.
     fn take(&mut self, address: u64) -> io::Result<Region>;
 
     /// The page at `address` is no longer needed.
@@ -35,7 +35,6 @@ pub trait Memory {
 /// The box's end of a mirror. Its `out` must wait for room rather than have none.
 pub struct BoxSide {
     pages: Pages,
-    outbox: Outbox,
     /// The blocks that may have a writable page: those that each sweep compares, and those of
     /// which the kernel lists the written pages.
     compared: BTreeSet<u64>,
@@ -63,13 +62,13 @@ fn pages_in(block: u64) -> RangeInclusive<u64> {
 impl BoxSide {
     /// A mirror of at most `limit` bytes, which the function `id` offers to the host.
     pub fn offer(limit: u64, id: Bdf, out: &mut dyn Sink) -> Self {
-        let mut outbox = Outbox::default();
+        let mut pages = Pages::new(limit);
+        let outbox = &mut pages.reporter.outbox;
         outbox.requester = id;
         outbox.push(Message::Offer { limit });
         outbox.send(out, 0);
         Self {
-            pages: Pages::new(limit),
-            outbox,
+            pages,
             compared: BTreeSet::new(),
             tracked: BTreeSet::new(),
             tracker: Tracker::default(),
@@ -81,26 +80,33 @@ impl BoxSide {
         }
     }
 
-    /// Takes a message of the host's. Returns `true` if the host now waits for a sweep.
-    pub fn receive(&mut self, tlp: &Tlp<'_>, memory: &mut dyn Memory) -> Result<bool, Error> {
+    /// Takes a message of the host's. Then see to [`BoxSide::owes_sweep`] and [`BoxSide::answer`].
+    pub fn receive(&mut self, tlp: &Tlp<'_>, memory: &mut dyn Memory) -> Result<(), Error> {
         match Message::parse(tlp)? {
-            Message::Changes(runs) => self.pages.apply(runs)?,
-            Message::Map { address, size, serial, writable } => {
-                let pages = pages_of(address, size)?;
-                self.unmap(address..address + size, memory);
-                self.pages.admit(size)?;
-                for address in pages {
+            Message::Changes { heard, runs } => {
+                self.pages.reporter.earlier = None;
+                self.pages.apply(heard, runs)?
+            }
+            Message::Map { pages, serial, writable } => {
+                let addresses = pages_of(pages.address, pages.size)?;
+                self.pages.reporter.earlier = None;
+                self.unmap(Stretch { ticket: 0, ..pages }, memory);
+                self.pages.admit(pages.size)?;
+                for address in addresses {
                     let live =
                         memory.take(address).map_err(|cause| Error::Memory { address, cause })?;
-                    self.pages.table.insert(address, Page::new(live, serial, writable, true));
+                    let mut page = Page::new(live, serial, writable, true);
+                    page.start_as(self.pages.redeem(pages, address));
+                    self.pages.table.insert(address, page);
                     if writable {
                         self.watch(address & !(BLOCK - 1), memory);
                     }
                 }
             }
-            Message::Unmap { address, size } => {
-                self.unmap(address..address.saturating_add(size), memory)
+            Message::Unmap(pages) if pages.ticket == 0 || self.pages.reporter.earlier.is_some() => {
+                self.unmap(pages, memory)
             }
+            Message::Echo => self.pages.reporter.outbox.push(Message::Echo),
             Message::Control { address, size } => {
                 self.add_control(address, size);
                 self.declared = true;
@@ -108,7 +114,18 @@ impl BoxSide {
             Message::Flush { token } => self.flush = Some(token),
             other => return Err(other.unexpected()),
         }
-        Ok(self.flush.is_some())
+        Ok(())
+    }
+
+    /// Whether the host waits for a sweep.
+    pub fn owes_sweep(&self) -> bool {
+        self.flush.is_some()
+    }
+
+    /// Sends any other answer that the host waits for, and says whether there was one.
+    pub fn answer(&mut self, out: &mut dyn Sink) -> bool {
+        let outbox = &mut self.pages.reporter.outbox;
+        !outbox.is_empty() && outbox.send(out, 0)
     }
 
     fn watch(&mut self, block: u64, memory: &dyn Memory) {
@@ -118,8 +135,8 @@ impl BoxSide {
         }
     }
 
-    fn unmap(&mut self, range: Range<u64>, memory: &mut dyn Memory) {
-        let removed = self.pages.remove(range.clone());
+    fn unmap(&mut self, pages: Stretch, memory: &mut dyn Memory) {
+        let (range, removed) = (pages.range(), self.pages.remove(pages));
         let Some(&first) = removed.first() else { return };
         let table = &self.pages.table;
         // A control range ends with its memory, and what is left of it is data.
@@ -178,13 +195,9 @@ impl BoxSide {
     pub fn sweep(&mut self, out: &mut dyn Sink) {
         let snapshots: Vec<(u64, Range<usize>, Box<Words>)> = self
             .changed_control()
-            .map(|(address, page, words)| {
-                let mut snapshot = Box::new([[0; 8]; WORDS]);
-                page.snapshot(words.clone(), &mut snapshot);
-                (address, words, snapshot)
-            })
+            .map(|(address, page, words)| (address, words.clone(), page.snapshot(words)))
             .collect();
-        let Pages { table, scratch, bytes_sent, .. } = &mut self.pages;
+        let Pages { table, reporter, .. } = &mut self.pages;
         let mut send_data = |address: u64, page: &mut Page| {
             let control = &self.control[self.control.partition_point(|it| it.end <= address)..];
             let inside = control.iter().map(|range| words_in(address, range));
@@ -192,11 +205,10 @@ impl BoxSide {
             for skipped in
                 inside.take_while(|words| words.start < WORDS).chain(std::iter::once(WORDS..WORDS))
             {
-                *bytes_sent +=
-                    page.report(address, start..skipped.start, scratch, &mut self.outbox);
+                reporter.report(address, page, start..skipped.start);
                 start = skipped.end;
             }
-            self.outbox.send(out, 1);
+            reporter.outbox.send(out, 1);
         };
         self.tracker.take_written(&mut self.written);
         for address in self.written.drain(..) {
@@ -210,13 +222,15 @@ impl BoxSide {
         });
         for (address, words, snapshot) in snapshots.into_iter().rev() {
             if let Some(page) = table.get_mut(&address) {
-                *bytes_sent += page.publish(address, words, &snapshot, &mut self.outbox);
+                reporter.publish(address, page, words, snapshot);
             }
         }
         if let Some(token) = self.flush.take() {
-            self.outbox.push(Message::Flushed { token, ordered: !self.control.is_empty() });
+            reporter.outbox.push(Message::Flushed { token, ordered: !self.control.is_empty() });
+            // The host may unmap a page before any later changes to it arrive.
+            reporter.earlier = Some(Default::default());
         }
-        self.outbox.send(out, 0);
+        reporter.outbox.send(out, 0);
         self.sweeps += 1;
     }
 

@@ -1,13 +1,13 @@
 //! The host's half: it pushes its changes ahead of each access to the device.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use dxpu_tlp::memory::Region;
 use dxpu_tlp::{Sink, Time, Tlp};
 
-use crate::message::{Message, Outbox};
-use crate::pages::{Page, Pages, WORDS};
+use crate::message::{Message, Outbox, PIECE, Stretch};
+use crate::pages::{MAX_KEPT, Page, Pages, WORDS};
 use crate::written::{Tracker, Writers};
 use crate::{Error, PAGE, pages_of};
 
@@ -17,16 +17,23 @@ const SAME_UNMAP: Duration = Duration::from_millis(1);
 /// The host's end of a mirror.
 pub struct HostSide {
     pages: Pages,
-    outbox: Outbox,
     /// The last map or unmap, held back so that its neighbours can join it.
     open: Option<Message<'static>>,
     serial: u32,
+    /// Under which the memory at each place was last kept, and the last ticket given.
+    tickets: BTreeMap<usize, u64>,
+    ticket: u64,
     tracker: Tracker,
     untracked: BTreeSet<u64>,
     /// The pages that the push under way has yet to compare.
     to_compare: Vec<u64>,
     flushes_asked: u64,
     flushes_done: u64,
+    /// How many `Changes` had been made at the last `Flush`, and applied at its `Flushed`.
+    at_flush: (u64, u64),
+    /// The bytes mapped and unmapped since the last echo was asked for, and the echoes to come.
+    unechoed: u64,
+    echoes: u64,
     ordered: bool,
     /// When the last unmap ended, if the host has done nothing else since.
     last_unmap: Option<Time>,
@@ -42,14 +49,18 @@ impl HostSide {
         };
         Ok(Self {
             pages: Pages::new(limit),
-            outbox: Outbox::default(),
             open: None,
             serial: 0,
+            tickets: BTreeMap::new(),
+            ticket: 0,
             tracker: Tracker::default(),
             untracked: BTreeSet::new(),
             to_compare: Vec::new(),
             flushes_asked: 0,
             flushes_done: 0,
+            at_flush: (0, 0),
+            unechoed: 0,
+            echoes: 0,
             ordered: false,
             last_unmap: None,
         })
@@ -58,18 +69,34 @@ impl HostSide {
     /// Takes any later message of the box's.
     pub fn receive(&mut self, tlp: &Tlp<'_>) -> Result<(), Error> {
         match Message::parse(tlp)? {
-            Message::Changes(runs) => self.pages.apply(runs),
+            Message::Changes { heard, runs } => self.pages.apply(heard, runs),
+            Message::Echo if self.echoes > 0 => {
+                self.echoes -= 1;
+                Ok(())
+            }
             Message::Flushed { token, ordered } if token <= self.flushes_asked => {
                 (self.flushes_done, self.ordered) = (token, ordered);
+                self.at_flush.1 = self.outbox().heard;
                 Ok(())
             }
             other => Err(other.unexpected()),
         }
     }
 
+    fn outbox(&mut self) -> &mut Outbox {
+        &mut self.pages.reporter.outbox
+    }
+
     fn close(&mut self) {
-        if let Some(message) = self.open.take() {
-            self.outbox.push(message);
+        let Some(message @ (Message::Map { pages, .. } | Message::Unmap(pages))) = self.open.take()
+        else {
+            return;
+        };
+        self.outbox().push(message);
+        self.unechoed += pages.size;
+        if self.unechoed >= PIECE {
+            self.outbox().push(Message::Echo);
+            (self.unechoed, self.echoes) = (0, self.echoes + 1);
         }
     }
 
@@ -87,23 +114,26 @@ impl HostSide {
             return Err(Error::Pages { address: memory.as_ptr() as u64, size });
         }
         self.pages.admit(size)?;
-        match &mut self.open {
-            Some(Message::Map { address: start, size: length, writable: same, .. })
-                if *start + *length == address && *same == writable =>
-            {
-                *length += size;
-            }
-            _ => {
-                self.close();
-                self.serial = self.serial.wrapping_add(1);
-                self.open = Some(Message::Map { address, size, serial: self.serial, writable });
-            }
-        }
         let tracked = writers == Writers::ThisProcess && self.tracker.add(address, memory);
         for (page, live) in
             pages.filter_map(|page| Some((page, memory.part(page - address, PAGE)?)))
         {
-            self.pages.table.insert(page, Page::new(live, self.serial, true, writable));
+            let ticket = self.tickets.remove(&live.as_ptr().addr()).unwrap_or(0);
+            let new = Stretch { address: page, size: PAGE, ticket };
+            let joined = match &mut self.open {
+                Some(Message::Map { pages, writable: same, .. }) => {
+                    *same == writable && pages.join(new)
+                }
+                _ => false,
+            };
+            if !joined {
+                self.close();
+                self.serial = self.serial.wrapping_add(1);
+                self.open = Some(Message::Map { pages: new, serial: self.serial, writable });
+            }
+            let mut entry = Page::new(live, self.serial, true, writable);
+            (entry.baseline, entry.fresh) = (self.pages.redeem(new, page), true);
+            self.pages.table.insert(page, entry);
             if tracked {
                 self.to_compare.push(page);
             } else {
@@ -117,7 +147,7 @@ impl HostSide {
     /// Says that the driver polls these bytes: the box publishes them after all else.
     pub fn declare_control(&mut self, address: u64, size: u64) {
         self.close();
-        self.outbox.push(Message::Control { address, size });
+        self.outbox().push(Message::Control { address, size });
     }
 
     /// Starts a push. The access that it precedes may go once [`HostSide::send`] returns true.
@@ -128,14 +158,15 @@ impl HostSide {
         self.tracker.take_written(&mut self.to_compare);
     }
 
-    /// Sends what `out` has room for, and says whether that was everything.
+    /// Sends what `out` has room for, and says whether that was everything and the box keeps up.
     pub fn send(&mut self, out: &mut dyn Sink) -> bool {
-        while self.outbox.send(out, 1) {
-            let Some(address) = self.to_compare.pop() else { return self.outbox.send(out, 0) };
+        while self.outbox().send(out, 1) {
+            let Some(address) = self.to_compare.pop() else {
+                return self.outbox().send(out, 0) && self.echoes == 0;
+            };
             self.close();
             if let Some(page) = self.pages.table.get_mut(&address) {
-                self.pages.bytes_sent +=
-                    page.report(address, 0..WORDS, &mut self.pages.scratch, &mut self.outbox);
+                self.pages.reporter.report(address, page, 0..WORDS);
             }
         }
         false
@@ -154,7 +185,8 @@ impl HostSide {
         if pages.any(|(_, page)| page.accepts) {
             self.close();
             self.flushes_asked += 1;
-            self.outbox.push(Message::Flush { token: self.flushes_asked });
+            self.pages.reporter.outbox.push(Message::Flush { token: self.flushes_asked });
+            self.at_flush.0 = self.outbox().changes;
             self.last_unmap = Some(now);
         }
     }
@@ -164,27 +196,45 @@ impl HostSide {
         self.flushes_done == self.flushes_asked
     }
 
+    /// A ticket for a page whose baseline is the one that the box had at the last `Flushed`.
+    fn ticket_for(&mut self, address: u64) -> Option<u64> {
+        let (made, heard) = self.at_flush;
+        let flushed =
+            self.last_unmap.is_some() && self.is_flushed() && self.outbox().changes == made;
+        let settled =
+            |page: &&Page| flushed && page.accepts && !page.crossed && page.heard_in <= heard;
+        let place = self.pages.table.get(&address).filter(settled)?.place();
+        if self.tickets.len() > 2 * MAX_KEPT {
+            self.tickets.clear();
+        }
+        self.ticket += PAGE;
+        self.tickets.insert(place, self.ticket);
+        Some(self.ticket)
+    }
+
     /// Stops mirroring a range. Nothing of the device's reaches it after this.
     pub fn unmap(&mut self, now: Time, address: u64, size: u64) {
         let range = address..address.saturating_add(size);
-        let removed = self.pages.remove(range.clone());
-        let (Some(&first), Some(&last)) = (removed.first(), removed.last()) else { return };
-        for page in &removed {
-            self.untracked.remove(page);
+        let mapped: Vec<u64> =
+            self.pages.table.range(range.clone()).map(|(&page, _)| page).collect();
+        for &address in &mapped {
+            let ticket = if mapped.len() <= MAX_KEPT { self.ticket_for(address) } else { None };
+            let page = Stretch { address, size: PAGE, ticket: ticket.unwrap_or(0) };
+            self.pages.remove(page);
+            self.untracked.remove(&address);
+            let joined = match &mut self.open {
+                Some(Message::Unmap(open)) => open.join(page),
+                _ => false,
+            };
+            if !joined {
+                self.close();
+                self.open = Some(Message::Unmap(page));
+            }
+            self.last_unmap = self.last_unmap.map(|_| now);
         }
         for rest in self.tracker.remove(range) {
             self.untracked.extend(self.pages.table.range(rest).map(|(&page, _)| page));
         }
-        match &mut self.open {
-            Some(Message::Unmap { address, size }) if *address + *size == first => {
-                *size = last + PAGE - *address
-            }
-            _ => {
-                self.close();
-                self.open = Some(Message::Unmap { address: first, size: last + PAGE - first });
-            }
-        }
-        self.last_unmap = self.last_unmap.map(|_| now);
     }
 
     /// Reports each of its counters by name.

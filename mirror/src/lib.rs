@@ -7,6 +7,7 @@
 mod box_side;
 mod host_side;
 mod live;
+mod masks;
 mod message;
 mod pages;
 #[cfg(test)]
@@ -15,7 +16,7 @@ mod written;
 
 pub use box_side::{BLOCK, BoxSide, Memory};
 pub use host_side::HostSide;
-pub use message::is_ours;
+pub use message::{can_wait, is_ours};
 pub use written::Writers;
 
 /// The unit in which memory is mapped.
@@ -46,7 +47,7 @@ pub enum Error {
         /// Its bytes.
         size: u64,
     },
-    /// The peer sent something that version 1 does not have.
+    /// The peer sent something that version 2 does not have.
     #[error("a mirror message of kind {0:#x} is malformed or out of place")]
     Message(u32),
     /// The box has no memory for the mirror.

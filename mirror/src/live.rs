@@ -20,6 +20,14 @@ impl Live {
         unsafe { &*self.0.as_ptr().cast() }
     }
 
+    pub(crate) fn read(&self, first: usize, out: &mut [[u8; 8]]) {
+        self.0.read(8 * first, out.as_flattened_mut());
+    }
+
+    pub(crate) fn write(&self, first: usize, words: &[[u8; 8]]) {
+        self.0.write(8 * first, words.as_flattened());
+    }
+
     /// Whether the words from `first` on are `expected`. Most of a mirror's time is spent here.
     pub(crate) fn equals(&self, first: usize, expected: &[[u8; 8]]) -> bool {
         let live = self.0.span(8 * first, 8 * expected.len());

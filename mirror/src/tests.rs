@@ -18,7 +18,7 @@ impl Memory for Iommu {
         let block = self.1.entry(address & !(BLOCK - 1));
         let block = block.or_insert_with(|| Region::lazy(BLOCK as usize).unwrap());
         let page = block.part(address % BLOCK, PAGE).unwrap();
-        page.fill(0, page.len(), 0);
+        page.fill(0, page.len(), 0xa5);
         self.0.insert(address, page.clone());
         Ok(page)
     }
@@ -68,7 +68,8 @@ impl Pair {
         let mut down = Recorder::default();
         assert!(self.host.send(&mut down));
         for bytes in &down.0 {
-            if self.far.receive(&Tlp::parse(bytes).unwrap(), &mut self.iommu).unwrap() {
+            self.far.receive(&Tlp::parse(bytes).unwrap(), &mut self.iommu).unwrap();
+            if self.far.owes_sweep() {
                 self.far.sweep(&mut self.up);
             }
         }
@@ -227,13 +228,104 @@ fn changes_in_flight_reach_neither_unmapped_memory_nor_the_next_map() {
     assert_eq!([read(&old, 0, 4), read(&new, 0, 4), pair.iommu.read(PAGE, 4)], [[0; 4]; 3]);
 }
 
+/// Maps and unmaps a few buffers at changing addresses, while a device scribbles on them whenever it
+/// likes, over the host's bytes too. Returns how many maps there were, and how many cost no data.
+fn reuse_buffers(seed: u64) -> [usize; 2] {
+    let (mut random, mut pair) = (Rng::with_seed(seed), Pair::new(1 << 20));
+    let ring = Region::lazy(PAGE as usize).unwrap();
+    pair.host.map(0, &ring, true, Writers::Others).unwrap();
+    pair.host.declare_control(0, 8);
+    let mut idle: Vec<Region> = (0..4).map(|_| Region::lazy(2 * PAGE as usize).unwrap()).collect();
+    for buffer in &idle {
+        buffer.write(0, &(0..2 * PAGE).map(|_| random.u8(..)).collect::<Vec<_>>());
+    }
+    let (mut mapped, mut counts, mut now) = (BTreeMap::new(), [0; 2], Time(0));
+    for _ in 0..2000 {
+        now = now + Duration::from_micros(random.u64(..300));
+        let address = 2 * PAGE * random.u64(1..6);
+        let (at, byte) = (random.u64(..2) * PAGE + random.u64(..3), [random.u8(..)]);
+        match (random.u8(..12), mapped.get(&address)) {
+            (0..4, None) if !idle.is_empty() => {
+                let buffer = idle.swap_remove(random.usize(..idle.len()));
+                pair.host.map(address, &buffer, random.u8(..8) > 0, Writers::Others).unwrap();
+                counts = [counts[0] + 1, counts[1] + usize::from(pair.push() < 1000)];
+                let seen = [0, PAGE].map(|at| pair.iommu.read(address + at, PAGE as usize));
+                assert!(seen.concat() == read(&buffer, 0, buffer.len()), "seed {seed}");
+                mapped.insert(address, buffer);
+            }
+            (0..4, Some(_)) => {
+                pair.unmap(now, address, PAGE);
+                pair.unmap(now, address + PAGE, PAGE);
+                idle.extend(mapped.remove(&address));
+            }
+            (4..7, _) if pair.iommu.0.contains_key(&(address + (at & PAGE))) => {
+                pair.iommu.write(address + at, &byte);
+                pair.far.sweep(&mut pair.up);
+            }
+            (7, Some(buffer)) => {
+                Region::write(buffer, at as usize, &byte);
+                pair.push();
+            }
+            (8, _) => pair.send_up(random.usize(..4)),
+            _ => {}
+        }
+    }
+    counts
+}
+
+#[test]
+fn a_buffer_that_is_mapped_again_starts_right_and_seldom_travels() {
+    for seed in 0..20 {
+        let [maps, free] = reuse_buffers(seed);
+        assert!(free > maps / 3, "seed {seed}: {free} of {maps}");
+    }
+}
+
+#[test]
+fn both_sides_forget_the_same_buffers() {
+    let mut pair = Pair::new(1 << 20);
+    let count = pages::MAX_KEPT + 9;
+    let memory = Region::lazy(count * PAGE as usize).unwrap();
+    let mut free = 0;
+    for index in (0..count).chain((0..count).rev()) {
+        let page = memory.part(index as u64 * PAGE, PAGE).unwrap();
+        page.write(0, &[index.to_le_bytes().map(|byte| !byte); 64].concat());
+        pair.host.map(0, &page, true, Writers::Others).unwrap();
+        free += usize::from(pair.push() < 512);
+        assert_eq!(pair.iommu.read(0, 512), read(&page, 0, 512));
+        pair.unmap(Time(0), 0, PAGE);
+    }
+    assert_eq!(free, pages::MAX_KEPT);
+}
+
+#[test]
+fn an_access_waits_until_the_box_has_shown_that_it_keeps_up_with_a_large_map() {
+    let (mut pair, mut down) = (Pair::new(1 << 30), Recorder::default());
+    let memory = Region::lazy((2 * message::PIECE + PAGE) as usize).unwrap();
+    pair.host.map(0, &memory, true, Writers::Others).unwrap();
+    pair.host.push();
+    assert!(!pair.host.send(&mut down));
+    let mut mapped_at_echoes = Vec::new();
+    for bytes in &down.0 {
+        pair.far.receive(&Tlp::parse(bytes).unwrap(), &mut pair.iommu).unwrap();
+        if pair.far.answer(&mut pair.up) {
+            mapped_at_echoes.push(pair.iommu.0.len() as u64 * PAGE);
+        }
+    }
+    assert_eq!(mapped_at_echoes, [message::PIECE, 2 * message::PIECE]);
+    for done in [false, true] {
+        pair.send_up(1);
+        assert_eq!(pair.host.send(&mut down), done);
+    }
+}
+
 #[test]
 fn a_device_cannot_change_read_only_memory() {
     let mut pair = Pair::new(1 << 20);
     let memory = Region::lazy(PAGE as usize).unwrap();
     pair.host.map(0, &memory, false, Writers::Others).unwrap();
     let mut outbox = message::Outbox::default();
-    outbox.push_run(message::Run { address: 0, serial: 1, masks: &[0xff], words: &[[7; 8]] });
+    outbox.push_run(message::Run { address: 0, serial: 1, masks: None, words: &[[7; 8]] });
     outbox.send(&mut pair.up, 0);
     pair.send_up(1);
     assert_eq!(read(&memory, 0, 8), [0; 8]);

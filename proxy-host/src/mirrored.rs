@@ -18,7 +18,12 @@ impl Port {
             none => HostSide::accept(tlp).map(|mirror| *none = Some(Box::new(mirror))),
         };
         if let Err(error) = result {
-            tracing::debug!("{error}");
+            // Without its offer, a box of another version would have a device that sees no memory.
+            if self.device.is_none() {
+                tracing::warn!("{error}; is the box as new as this host?")
+            } else {
+                tracing::debug!("{error}")
+            }
         }
     }
 }

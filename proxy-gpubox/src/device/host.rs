@@ -59,7 +59,7 @@ impl Link {
         }
         drop(queues);
         self.unsent.clear();
-        let _ = self.mailbox.for_link.write(1);
+        self.mailbox.for_link.ring();
     }
 }
 

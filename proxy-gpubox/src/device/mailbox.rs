@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
@@ -16,6 +18,42 @@ use super::{Device, Host};
 pub(super) const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// The device's thread waits while so many of its TLPs are unsent.
 pub(super) const MAX_OUTGOING: usize = 256;
+
+/// The device's thread is woken for so many bytes of requests, even if all of them can wait.
+const WORTH_WAKING: usize = 256 << 10;
+
+/// An eventfd that costs a system call only when its state changes.
+pub(super) struct Bell {
+    event: EventFd,
+    rung: AtomicBool,
+}
+
+impl Bell {
+    fn new() -> io::Result<Self> {
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self { event, rung: false.into() })
+    }
+
+    pub(super) fn ring(&self) {
+        if !self.rung.swap(true, SeqCst) {
+            let _ = self.event.write(1);
+        }
+    }
+
+    /// Call this before looking for what it may have rung for.
+    pub(super) fn silence(&self) {
+        // If the ringer has yet to write, that wakes the caller for another try.
+        if self.rung.load(SeqCst) && self.event.read().is_ok() {
+            self.rung.store(false, SeqCst);
+        }
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}
 
 /// A TLP that owns its payload.
 pub(super) struct Packet {
@@ -45,8 +83,8 @@ pub(super) struct Mailbox {
     queues: Mutex<Queues>,
     /// A completion has come, there is room to send, or the epoch is over.
     pub(super) changed: Condvar,
-    pub(super) for_device: EventFd,
-    pub(super) for_link: EventFd,
+    pub(super) for_device: Bell,
+    pub(super) for_link: Bell,
 }
 
 impl Mailbox {
@@ -69,10 +107,9 @@ impl Slot {
         device: Box<dyn Device>,
         lost: impl FnOnce(io::Error) + Send + 'static,
     ) -> io::Result<Self> {
-        let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let (queues, changed) = Default::default();
         let mailbox =
-            Arc::new(Mailbox { queues, changed, for_device: event()?, for_link: event()? });
+            Arc::new(Mailbox { queues, changed, for_device: Bell::new()?, for_link: Bell::new()? });
         let server = Server::new(device, Host::new(mailbox.clone()))?;
         let thread =
             thread::Builder::new().name("device".into()).spawn(move || server.run(lost))?;
@@ -84,7 +121,7 @@ impl Slot {
         let (epoch, counters) = (queues.epoch + 1, std::mem::take(&mut queues.counters));
         *queues = Queues { epoch, closing, counters, ..Queues::default() };
         self.mailbox.changed.notify_all();
-        let _ = self.mailbox.for_device.write(1);
+        self.mailbox.for_device.ring();
     }
 }
 
@@ -102,7 +139,8 @@ impl Function for Slot {
         } else if queues.request_bytes < MAX_REQUEST_BYTES {
             queues.request_bytes += tlp.header.tlp_size();
             queues.requests.push_back(packet());
-            self.unannounced = true;
+            self.unannounced |=
+                !dxpu_mirror::can_wait(&tlp.header) || queues.request_bytes >= WORTH_WAKING;
         } else {
             return Delivery::Later;
         }
@@ -110,7 +148,7 @@ impl Function for Slot {
     }
 
     fn poll(&mut self, _: Time, out: &mut dyn Sink) -> Time {
-        let _ = self.mailbox.for_link.read();
+        self.mailbox.for_link.silence();
         let mut queues = self.mailbox.lock();
         let was_full = queues.outgoing.len() >= MAX_OUTGOING;
         while let Some(packet) =
@@ -123,7 +161,7 @@ impl Function for Slot {
             self.mailbox.changed.notify_all();
         }
         if std::mem::take(&mut self.unannounced) {
-            let _ = self.mailbox.for_device.write(1);
+            self.mailbox.for_device.ring();
         }
         Time::NEVER
     }

@@ -64,7 +64,6 @@ impl Memory for Source<'_> {
         let page = chunk
             .part(address - start, PAGE)
             .ok_or_else(|| io::Error::other("the map is too small"))?;
-        page.fill(0, PAGE as usize, 0);
         if *used == 0 {
             spare.retain(|&other| other != start);
         }
@@ -107,14 +106,17 @@ impl Mirrored {
         host: &mut Host,
     ) -> io::Result<()> {
         let source = &mut Source { chunks: &mut self.chunks, iommu, host };
-        let flush = self.side.receive(tlp, source).map_err(io::Error::other)?;
+        self.side.receive(tlp, source).map_err(io::Error::other)?;
         while self.chunks.spare.len() > SPARE {
             let Some(start) = self.chunks.spare.pop_front() else { break };
             iommu.unmap(host, start, CHUNK as usize)?;
             self.chunks.mapped.remove(&start);
         }
-        if flush {
+        if self.side.owes_sweep() {
             self.sweep(host);
+        }
+        if self.side.answer(&mut host.link) {
+            host.link.flush();
         }
         Ok(())
     }

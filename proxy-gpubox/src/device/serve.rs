@@ -328,10 +328,10 @@ impl Server {
 /// The requests that have come and their epoch, or `None` once the slot is dropped.
 fn take_requests(host: &Host) -> Option<(u64, Vec<Packet>)> {
     let mailbox = &host.link.mailbox;
-    let _ = mailbox.for_device.read();
+    mailbox.for_device.silence();
     let mut queues = mailbox.lock();
     if std::mem::take(&mut queues.request_bytes) >= super::mailbox::MAX_REQUEST_BYTES {
-        let _ = mailbox.for_link.write(1);
+        mailbox.for_link.ring();
     }
     (!queues.closing).then(|| (queues.epoch, queues.requests.drain(..).collect()))
 }

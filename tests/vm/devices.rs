@@ -65,12 +65,32 @@ fn qemu_models_run_under_stock_drivers() {
     drivers::nvme(&guest, "box:1", 192 << 10);
     drivers::e1000e(&guest, "box:2", 64 << 10, &rom);
     drivers::display(&guest, "box:3", &qmp);
-    drivers::virtio_disk(&guest, "box:4", &virtio);
+    drivers::plain_disk(&guest, "box:4", "1af4:1042", "/dev/vda", &virtio);
 
     let (lent, device) = drivers::borrow_disk(&guest, "box:1");
     drivers::acknowledged_writes_survive(&guest, &device, &disk, || {
         _ = device_box.stop(Signal::SIGKILL)
     });
     guest.until(&format!("! [ -e /sys/bus/pci/devices/{} ]", lent.address));
+    guest.assert_healthy();
+}
+
+#[test]
+#[ignore = "boots a guest"]
+fn mirrored_models_run_behind_a_virtio_iommu() {
+    let (lab, mirrored) = (Lab::new(), "mirror-limit=256MiB");
+    let [disk, sata] = ["disk", "sata"].map(|name| image(&lab, name));
+    let devices = [
+        format!("--device=qemu:nvme,serial=1,drive=disk,{mirrored} -drive {}", drive(&disk)),
+        format!(
+            "--device=qemu:ich9-ahci,id=a,{mirrored} -drive {} -device ide-hd,drive=disk,bus=a.0",
+            drive(&sata)
+        ),
+    ];
+    let _box = lab.start_box("box", &devices.each_ref().map(String::as_str));
+    let guest = lab.boot("guest", &["--iommu=virtio"]);
+    drivers::nvme(&guest, "box:1", 2 << 20);
+    guest.run("/usr/sbin/modprobe sd_mod");
+    drivers::plain_disk(&guest, "box:2", "8086:2922", "/dev/sda", &sata);
     guest.assert_healthy();
 }

@@ -72,14 +72,14 @@ pub(crate) fn nvme(guest: &Guest<'_>, gpu: &str, size: usize) {
 }
 
 /// Writes random bytes in several requests of several pages, and reads them back.
-pub(crate) fn virtio_disk(guest: &Guest<'_>, gpu: &str, image: &Path) {
+pub(crate) fn plain_disk(guest: &Guest<'_>, gpu: &str, ids: &str, disk: &str, image: &Path) {
     let sent = guest.lab.random_file("sent", 32 << 10);
-    let lent = guest.borrow(gpu, "1af4:1042");
-    guest.until("[ -b /dev/vda ]");
-    guest.run(
-        "dd if=/share/sent of=/dev/vda bs=16k oflag=direct
-         dd if=/dev/vda of=/share/back bs=8k count=4 iflag=direct",
-    );
+    let lent = guest.borrow(gpu, ids);
+    guest.until(&format!("[ -b {disk} ]"));
+    guest.run(&format!(
+        "dd if=/share/sent of={disk} bs=16k oflag=direct
+         dd if={disk} of=/share/back bs=8k count=4 iflag=direct"
+    ));
     assert!(fs::read(image).unwrap().starts_with(&sent), "what the disk holds");
     assert!(fs::read(guest.lab.shared("back")).unwrap() == sent, "what came back");
     guest.give_back(&lent);

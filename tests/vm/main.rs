@@ -7,6 +7,7 @@ mod devices;
 mod drivers;
 mod edu;
 mod figures;
+mod floors;
 mod lab;
 mod models;
 mod real;

@@ -50,6 +50,7 @@ fn follow_the_doctor(guest: &Guest<'_>) {
 
 impl<'a> BoxGuest<'a> {
     /// Its paths run through QEMU's user network, or else over `tap`, which is at 192.0.2.1.
+    /// With a tap it also has a disk of its own, at 04:00.0.
     pub(crate) fn start(lab: &'a Lab, tap: Option<&str>) -> Self {
         let (disk, (card, rom), ports) = (image(lab, "disk"), card(lab), free_ports());
         let mut args =
@@ -68,6 +69,12 @@ impl<'a> BoxGuest<'a> {
         {
             args.extend(["-device".into(), format!("pcie-root-port,id=port{port},chassis={port}")]);
             args.extend(["-device".into(), format!("{device},bus=port{port}")]);
+        }
+        if tap.is_some() {
+            let own = drive(&image(lab, "relayed")).replace("id=disk", "id=own");
+            let (port, disk) =
+                ("pcie-root-port,id=own,chassis=4", "nvme,serial=4,drive=own,bus=own");
+            args.extend(["-drive", &own, "-device", port, "-device", disk].map(String::from));
         }
         // Like a GPU's audio, this leaves edu no reset but that of its whole bus.
         args.extend(["-device".into(), "edu,addr=0.1,bus=port3".into()]);

@@ -34,12 +34,14 @@ pub enum Spec {
         /// The most memory that a host may map for it.
         mirror_limit: u64,
     },
-    /// `qemu:MODEL[,PROPERTY=VALUE]... [ARGUMENT]...`: one of QEMU's models.
+    /// `qemu:MODEL[,PROPERTY=VALUE]...[,mirror-limit=SIZE] [ARGUMENT]...`: one of QEMU's models.
     Qemu {
         /// What QEMU's `-device` takes.
         device: String,
         /// More of QEMU's command line, such as the `-drive` that it names.
         arguments: Vec<String>,
+        /// With a limit, the model gets a mirror, in place of a TLP for each DMA.
+        mirror_limit: Option<u64>,
     },
     /// `vfio-user:SOCKET[,mirror-limit=SIZE]`: a vfio-user server.
     VfioUser {
@@ -73,29 +75,30 @@ impl Spec {
     /// Reads `text`, in which `size` reads a size.
     pub fn parse(text: &str, size: impl Fn(&str) -> Result<u64, String>) -> Result<Self, String> {
         let (kind, rest) = text.trim().split_once(':').unwrap_or((text, ""));
-        let with_limit = || match rest.rsplit_once(",mirror-limit=") {
+        let with_limit = |rest: &str| match rest.rsplit_once(",mirror-limit=") {
             Some((name, limit)) => match size(limit) {
-                Ok(limit @ dxpu_mirror::PAGE..) => Ok((name, Some(limit))),
+                Ok(limit @ dxpu_mirror::PAGE..) => Ok((name.to_owned(), Some(limit))),
                 Ok(_) => Err("mirror-limit: the least is one page, 4KiB".to_owned()),
                 Err(why) => Err(format!("mirror-limit: {why}")),
             },
-            None => Ok((rest, None)),
+            None => Ok((rest.to_owned(), None)),
         };
         match kind {
             "vfio" => {
-                let (address, limit) = with_limit()?;
+                let (address, limit) = with_limit(rest)?;
                 Ok(Self::Vfio {
-                    address: Address::from_str(address)?,
+                    address: Address::from_str(&address)?,
                     mirror_limit: limit.unwrap_or(MIRROR_LIMIT),
                 })
             }
-            "vfio-user" if !rest.is_empty() => with_limit().map(|(socket, mirror_limit)| {
+            "vfio-user" if !rest.is_empty() => with_limit(rest).map(|(socket, mirror_limit)| {
                 Self::VfioUser { socket: socket.into(), mirror_limit }
             }),
             "qemu" if !rest.trim().is_empty() => {
                 let mut arguments = words(rest)?;
-                qemu::check_model(&arguments[0])?;
-                Ok(Self::Qemu { device: arguments.remove(0), arguments })
+                let (device, mirror_limit) = with_limit(&arguments.remove(0))?;
+                qemu::check_model(&device, mirror_limit)?;
+                Ok(Self::Qemu { device, arguments, mirror_limit })
             }
             "tlp" => rest.parse().map(Self::Tlp).map_err(|_| "expected tlp:IP:PORT".into()),
             _ => {
@@ -158,7 +161,9 @@ impl Spec {
             Self::Vfio { address, mirror_limit } => {
                 Box::new(vfio::Vfio::open(address, *mirror_limit)?)
             }
-            Self::Qemu { device, arguments } => Box::new(qemu::Qemu::start(device, arguments)?),
+            Self::Qemu { device, arguments, mirror_limit } => {
+                Box::new(qemu::Qemu::start(device, arguments, *mirror_limit)?)
+            }
             Self::VfioUser { socket, mirror_limit } => {
                 Box::new(vfio_user::Client::connect(socket, *mirror_limit)?)
             }
@@ -198,8 +203,12 @@ mod tests {
             Ok(Spec::Vfio { address, mirror_limit: 8192 })
         );
         let arguments = vec!["-drive".into(), "id=d,file=my disk.img".into()];
-        let qemu = parse("qemu:nvme,drive=d \n -drive id=d,file='my disk.img' ").unwrap();
-        assert_eq!(qemu, Spec::Qemu { device: "nvme,drive=d".into(), arguments });
+        let qemu = parse("qemu:nvme,drive=d,mirror-limit=8192 \n -drive id=d,file='my disk.img' ")
+            .unwrap();
+        assert_eq!(
+            qemu,
+            Spec::Qemu { device: "nvme,drive=d".into(), arguments, mirror_limit: Some(8192) }
+        );
         assert_eq!(qemu.model(), "nvme");
         for (text, cause) in [
             ("vfio:3b", "not a PCI address"),
@@ -208,6 +217,7 @@ mod tests {
             ("qemu:edu 'x", "not closed"),
             ("qemu:edu,addr=5", "addr="),
             ("qemu:ich9-ahci,id=a", "command list"),
+            ("qemu:edu,mirror-limit=99999999999", "at most 16GiB"),
             ("qemu: ", "expected"),
             ("vfio-user", "expected"),
             ("tlp:7501", "expected tlp:IP:PORT"),

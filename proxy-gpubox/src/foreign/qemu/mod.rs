@@ -2,10 +2,12 @@
 //!
 //! The model sits in a machine without a guest, whose buses we drive over qtest. We are its
 //! firmware too: we place the BARs, and program the IOMMU so that DMA lands in the [`Catcher`].
+//! Or else it lands in the machine's [`Ram`], which is then a mirror.
 
 mod catcher;
 mod process;
 mod qtest;
+mod ram;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,12 +16,14 @@ use std::time::{Duration, Instant};
 use dxpu_tlp::MAX_PAYLOAD;
 use dxpu_tlp::config::reg::{self, cap, command, msi, msix};
 use dxpu_tlp::config::{self, Bar};
+use dxpu_tlp::memory::Region;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use self::catcher::Catcher;
 use self::process::{CATCHER, MODEL, Process};
 use self::qtest::Qtest;
-use crate::device::{Device, Host, Interrupts, Space, config_dword};
+use self::ram::Ram;
+use crate::device::{Device, Host, Interrupts, Iommu, Space, config_dword};
 
 /// How long QEMU may be silent while it owes an answer, in milliseconds.
 const PATIENCE: u16 = 30_000;
@@ -28,9 +32,11 @@ const ECAM: u64 = 0xb000_0000;
 const ROM: u64 = 0xfc00_0000;
 /// Where BARs go: I/O, 32-bit and 64-bit.
 const WINDOWS: [u64; 3] = [0xc000, 0xc000_0000, 1 << 36];
-/// The IOMMU's registers, and its four tables in the machine's RAM (VT-d specification, §9, §11.4).
+/// The IOMMU's registers, and its tables in the machine's RAM (VT-d specification, §9, §11.4).
 const IOMMU: u64 = 0xfed9_0000;
-const TABLES: [u64; 4] = [0x10_0000, 0x10_1000, 0x10_2000, 0x10_3000];
+const TABLES: [u64; 5] = [0x10_0000, 0x10_1000, 0x10_2000, 0x10_3000, 0x10_4000];
+const READ_WRITE: u64 = 3;
+const LARGE_PAGE: u64 = 1 << 7;
 /// QEMU does not translate 0xfee..., so the model is given that address in a second view.
 const INTERRUPT_ADDRESS: u64 = catcher::SIZE | catcher::INTERRUPTS;
 
@@ -39,6 +45,7 @@ pub(super) struct Qemu {
     qtest: Qtest,
     catcher: Catcher,
     process: Process,
+    mirror: Option<Ram>,
     /// Each with its address.
     bars: [Option<(Bar, u64)>; 6],
     rom_size: u64,
@@ -51,10 +58,12 @@ fn config_address(device: u64, offset: u16) -> u64 {
 }
 
 /// Says why the `-device` option `device` cannot work here.
-pub(super) fn check_model(device: &str) -> Result<(), String> {
+pub(super) fn check_model(device: &str, mirror_limit: Option<u64>) -> Result<(), String> {
     let mut parts = device.split(',');
-    if matches!(parts.next(), Some("ahci" | "ich9-ahci")) {
-        Err("QEMU's AHCI keeps its command list mapped, and so would never see the host change it"
+    if mirror_limit.is_some_and(|limit| limit > ram::MAX_LIMIT) {
+        Err(format!("mirror-limit: a model takes at most {}GiB", ram::MAX_LIMIT >> 30))
+    } else if matches!(parts.next(), Some("ahci" | "ich9-ahci")) && mirror_limit.is_none() {
+        Err("QEMU's AHCI keeps its command list mapped, and so would never see the host change it: add ,mirror-limit=256MiB"
             .into())
     } else if parts.any(|part| part.starts_with("addr=") || part.starts_with("bus=")) {
         Err("the box places the model itself: leave addr= and bus= out".into())
@@ -64,13 +73,19 @@ pub(super) fn check_model(device: &str) -> Result<(), String> {
 }
 
 impl Qemu {
-    pub(super) fn start(device: &str, arguments: &[String]) -> io::Result<Self> {
-        let (process, qtest, catcher) = Process::start(device, arguments)?;
+    pub(super) fn start(
+        device: &str,
+        arguments: &[String],
+        mirror_limit: Option<u64>,
+    ) -> io::Result<Self> {
+        let mirror = mirror_limit.map(Ram::new).transpose()?;
+        let (process, qtest, catcher) = Process::start(device, arguments, mirror.as_ref())?;
         let (qtest, catcher) = (Qtest::new(qtest)?, Catcher::new(catcher)?);
         let mut this = Self {
             qtest,
             catcher,
             process,
+            mirror,
             bars: [None; 6],
             rom_size: 0,
             merged: Default::default(),
@@ -176,11 +191,10 @@ impl Qemu {
     }
 
     /// Maps every address that the model can use onto the catcher's BAR, in pages of 1 GiB.
+    /// With a mirror, only the second view goes there.
     fn catch_dma(&mut self, host: &mut Host) -> io::Result<()> {
-        const READ_WRITE: u64 = 3;
-        const LARGE_PAGE: u64 = 1 << 7;
         const FOUR_LEVELS_DOMAIN_1: u64 = 1 << 8 | 2;
-        let [root, context, top, pages] = TABLES;
+        let [root, context, top, pages, mirror] = TABLES;
         let words =
             |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>();
         self.put(
@@ -192,7 +206,14 @@ impl Qemu {
         let gigabytes: Vec<u64> =
             (0..512).map(|page| catcher::SIZE | page << 30 | LARGE_PAGE | READ_WRITE).collect();
         self.put(host, pages, &words(&gigabytes))?;
-        self.put(host, top, &words(&[pages | READ_WRITE; 2]))?;
+        let mut views = [pages | READ_WRITE; 2];
+        if self.mirror.is_some() {
+            let directories: Vec<u64> =
+                (0..512).map(|index| (ram::DIRECTORIES + 4096 * index) | READ_WRITE).collect();
+            self.put(host, mirror, &words(&directories))?;
+            views[0] = mirror | READ_WRITE;
+        }
+        self.put(host, top, &words(&views))?;
         self.put(host, context + 16 * (MODEL << 3), &words(&[top | 1, FOUR_LEVELS_DOMAIN_1]))?;
         self.put(host, root, &words(&[context | 1]))?;
         self.put(host, IOMMU + 0x20, &words(&[root]))?;
@@ -341,5 +362,32 @@ impl Device for Qemu {
             }
         }
         Ok(())
+    }
+
+    fn iommu(&mut self) -> Option<&mut dyn Iommu> {
+        if self.mirror.is_some() { Some(self) } else { None }
+    }
+}
+
+impl Qemu {
+    fn ram(&mut self) -> &mut Ram {
+        self.mirror.as_mut().expect("only a model with a mirror offers its IOMMU")
+    }
+}
+
+impl Iommu for Qemu {
+    fn limit(&self) -> u64 {
+        self.mirror.as_ref().map_or(0, |ram| ram.limit)
+    }
+
+    fn map(&mut self, _: &mut Host, address: u64, size: usize) -> io::Result<Region> {
+        self.ram().map(address, size)
+    }
+
+    fn unmap(&mut self, host: &mut Host, address: u64, _: usize) -> io::Result<()> {
+        const INVALIDATE_ALL: u64 = 1 << 63 | 1 << 60;
+        let Some(block) = self.ram().unmap(address) else { return Ok(()) };
+        self.put(host, IOMMU + 0xf8, &INVALIDATE_ALL.to_le_bytes())?;
+        self.ram().free(block)
     }
 }

@@ -14,6 +14,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 
+use super::ram::{self, Ram};
+
 /// The model's device number on bus 0, and the catcher's.
 pub(super) const MODEL: u64 = 3;
 pub(super) const CATCHER: u64 = 4;
@@ -43,6 +45,7 @@ impl Process {
     pub(super) fn start(
         device: &str,
         arguments: &[String],
+        mirror: Option<&Ram>,
     ) -> io::Result<(Self, UnixStream, UnixStream)> {
         let mut qemu = dxpu_provision::qemu().map_err(io::Error::other)?;
         let folder = tempfile::Builder::new().prefix("dxpu-qemu").tempdir()?;
@@ -64,9 +67,18 @@ impl Process {
             "tcg,tb-size=1",
             "-cpu",
             "qemu64,phys-bits=40",
-            "-m",
-            "16M",
         ]);
+        let memory = mirror.map(|ram| ram.file.try_clone()).transpose()?;
+        if let Some(file) = &memory {
+            let (size, fd) = (file.metadata()?.len(), file.as_raw_fd());
+            qemu.args(["-object", &format!("memory-backend-file,id=dxpu-ram,size={size},share=on,mem-path=/proc/self/fd/{fd}")]);
+            qemu.args([
+                "-machine",
+                &format!("memory-backend=dxpu-ram,max-ram-below-4g={}", ram::LOW),
+            ]);
+        } else {
+            qemu.args(["-m", &format!("{}M", ram::LOW >> 20)]);
+        }
         qemu.args(["-machine", "q35,sata=off,smbus=off,i8042=off,pit=off,hpet=off"]);
         qemu.args(["-bios", &format!("/proc/self/fd/{}", firmware.as_raw_fd())]);
         qemu.args(["-chardev", &format!("socket,id=qtest,fd={}", theirs.as_raw_fd())]);
@@ -84,7 +96,8 @@ impl Process {
         // SAFETY: the closure makes only system calls, which are safe between fork and exec.
         unsafe {
             qemu.pre_exec(move || {
-                for inherited in [theirs.as_fd(), firmware.as_fd()] {
+                let memory = memory.as_ref().map(File::as_fd);
+                for inherited in [theirs.as_fd(), firmware.as_fd()].into_iter().chain(memory) {
                     fcntl(inherited, FcntlArg::F_SETFD(FdFlag::empty()))?;
                 }
                 SigSet::empty().thread_set_mask()?;
@@ -110,7 +123,7 @@ impl Process {
         self.searched += said.len() as u64;
         if String::from_utf8_lossy(&said).contains("access to non-RAM device") {
             return Err(io::Error::other(
-                "QEMU lets this model's DMA reach only RAM, so it cannot be lent",
+                "QEMU lets this model's DMA reach only RAM, so it needs ,mirror-limit=256MiB",
             ));
         }
         Ok(())

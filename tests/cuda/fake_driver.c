@@ -115,6 +115,9 @@ int cuGraphAddKernelNode_v2(void **made, void *graph, void *after, size_t count,
 
 int cuGraphKernelNodeGetParams_v2(struct node *node, struct node *out) { return *out = *node, 0; }
 
+int cuGraphInstantiateWithFlags(void **exec) { return *exec = &node, 0; }
+int cuGraphExecKernelNodeSetParams_v2(void *exec, struct node *node, struct node *given) { return given->kernel != node->kernel; }
+
 // The linker gives back its last input, if that is PTX.
 static const char *input;
 static char *error_log;

@@ -122,6 +122,13 @@ static void reads_a_node(void) {
     OK(cudaGraphKernelNodeGetParams(node, &found));
     IS(found.function == &add && found.block.x == 7, 1);
     IS(*(char *)found.each[0] == 3 && *(char **)found.each[1] == to && *(unsigned *)found.each[2] == 1000, 1);
+
+    // A change that the fake refuses, after one that it allows.
+    handle instance;
+    OK(cudaGraphInstantiate(&instance, graph, 0));
+    OK(cudaGraphExecKernelNodeSetParams(instance, node, &given));
+    given.function = &greet;
+    IS(cudaGraphExecKernelNodeSetParams(instance, node, &given), INVALID_VALUE);
 }
 
 // Links a library, which outlives the context that was current.

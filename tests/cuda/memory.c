@@ -176,7 +176,10 @@ static void driver(void) {
     void *function;
     int why;
     OK(cuInit(0));
+    handle stream = new_stream();
     OK(cuCtxCreate_v2(&context, 0, 0));
+    OK(cuStreamGetCtx(stream, &current));
+    IS(current == context, 0);
     OK(cuCtxGetCurrent(&current));
     IS(current == context, 1);
     OK(cuMemAlloc_v2(&device, 8));

@@ -73,6 +73,7 @@ pub(super) fn forget_ended_nodes() -> Result {
     let state = &mut *state()?;
     let is_live = |node: &u64| state.handles.get(*node, Kind::Node).is_ok();
     state.known.node_types.retain(|node, _| is_live(node));
+    state.known.node_changes.retain(|node, _| is_live(node));
     state.known.node_arguments.retain(|node, _| is_live(node));
     Ok(())
 }

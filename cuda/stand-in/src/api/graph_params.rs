@@ -1,7 +1,7 @@
 //! Reading and changing the nodes of a graph, or of its instance.
 
 use dxpu_cuda_wire::layout::{Copy3d, MemsetNode, Shape};
-use dxpu_cuda_wire::{Kind, Result, Status};
+use dxpu_cuda_wire::{Kind, Mode, Result, Status};
 
 use super::copy::{RuntimeCopy, from_symbol, line, to_symbol};
 use super::graph::adopt;
@@ -55,6 +55,20 @@ fn change_copy(exec: u64, node: u64, copy: Copy3d) -> Result {
     change_captured(exec, node, |stream| transfer(copy, When::On(stream)))
 }
 
+/// Programs try this, and instantiate anew if it fails. So it waits until the like has succeeded.
+fn change_kernel(exec: u64, node: u64, kernel: In<'_, KernelNode<'_>>, version_2: bool) -> Result {
+    with_kernel(kernel, version_2, |mode, function, shape, packed| {
+        let is_new = state()?.known.node_changes.get(&node) != Some(&[exec, function]);
+        let mode = mode.or(is_new.then_some(Mode::Wait));
+        exchange!(mode, SetExecKernelNode(exec, node, function, shape, packed.len(), packed))
+            .result?;
+        if is_new {
+            state()?.known.node_changes.insert(node, [exec, function]);
+        }
+        Ok(())
+    })
+}
+
 /// Exports the two calls that change a kernel node, for one version of their parameters.
 macro_rules! kernel_setters {
     ($version_2:literal: $set:ident $set_exec:ident) => {
@@ -67,11 +81,7 @@ macro_rules! kernel_setters {
             }
 
             fn $set_exec(exec: u64, node: u64, kernel: In<'_, KernelNode<'_>>) {
-                with_kernel(kernel, $version_2, |mode, function, shape, packed| {
-                    let length = packed.len();
-                    exchange!(mode, SetExecKernelNode(exec, node, function, shape, length, packed))
-                        .result
-                })
+                change_kernel(exec, node, kernel, $version_2)
             }
         );
     };

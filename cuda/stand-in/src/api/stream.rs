@@ -94,10 +94,11 @@ export!(
     #[also(cudaStreamCreateWithPriority)]
     fn cuStreamCreateWithPriority(out: Out<'_, u64>, flags: u32, priority: i32) {
         if flags > 1 {
-            Err(Status::INVALID_VALUE)
-        } else {
-            call!(cuStreamCreateWithPriority(out, flags, priority))
+            return Err(Status::INVALID_VALUE);
         }
+        call!(cuStreamCreateWithPriority(out, flags, priority))?;
+        state()?.known.stream_contexts.insert(out.get()?, current());
+        Ok(())
     }
 
     #[also(cudaStreamCreateWithFlags)]
@@ -112,6 +113,7 @@ export!(
     #[also(cudaStreamDestroy, cuStreamDestroy)]
     fn cuStreamDestroy_v2(stream: u64) {
         state()?.known.captures.remove(&stream);
+        state()?.known.stream_contexts.remove(&stream);
         call!(cuStreamDestroy_v2(stream))
     }
 
@@ -160,7 +162,8 @@ export!(
 
     #[with(_ptsz)]
     fn cuStreamGetCtx(stream: u64, context: Out<'_, u64>) {
-        check(stream).and_then(|()| context.set(current()))
+        check(stream)?;
+        context.set(state()?.known.stream_contexts.get(&stream).copied().unwrap_or_else(current))
     }
 
     #[with(_ptsz)]
@@ -331,8 +334,6 @@ export!(
     /// Only remembered: the box captures in the relaxed mode.
     #[also(cudaThreadExchangeStreamCaptureMode)]
     fn cuThreadExchangeStreamCaptureMode(mode: Out<'_, u32>) {
-        let wanted =
-            Some(mode.get()?).filter(|&wanted| wanted <= 2).ok_or(Status::INVALID_VALUE)?;
-        mode.set(CAPTURE_MODE.replace(wanted))
+        mode.set(CAPTURE_MODE.replace(mode.get()?))
     }
 );

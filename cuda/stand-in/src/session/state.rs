@@ -101,6 +101,10 @@ pub(crate) struct Known {
     pub(crate) graphs_write_host: bool,
     /// The streams on which a capture was begun and has not ended.
     pub(crate) captures: HashSet<u64>,
+    /// The context that was current when each stream was made.
+    pub(crate) stream_contexts: HashMap<u64, u64>,
+    /// The instance and function with which each kernel node was last changed.
+    pub(crate) node_changes: HashMap<u64, [u64; 2]>,
     pub(crate) default_pool: u64,
     /// The pool that was set in its place, or 0.
     pub(crate) current_pool: u64,

@@ -194,12 +194,14 @@ impl<B: Bus> Driver<B> {
         let (first, second) =
             (self.express + express::DEVICE_CONTROL, self.express + express::DEVICE_CONTROL_2);
         let mut control = self.bus.config_read(first, 2)? | express::EXTENDED_TAGS;
+        // With these the function may use a path's further lanes.
+        control |= express::PHANTOM_FUNCTIONS | express::RELAXED_ORDERING;
         control = express::with_size(control, express::MAX_READ_SHIFT, wanted.max_read);
         control = express::with_size(control, express::MAX_PAYLOAD_SHIFT, wanted.max_payload);
         self.bus.config_write(first, 2, control)?;
         let ten_bits = if wanted.tags > 256 { express::TEN_BIT_TAGS } else { 0 };
         let others = self.bus.config_read(second, 2)? & !express::TEN_BIT_TAGS;
-        self.bus.config_write(second, 2, others | ten_bits)?;
+        self.bus.config_write(second, 2, others | ten_bits | express::ID_ORDERED_REQUESTS)?;
 
         self.set_register(reg::TAGS, wanted.tags as u64)?;
         for (register, rate) in [

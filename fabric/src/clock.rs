@@ -7,7 +7,6 @@ use dxpu_tlp::Time;
 use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::Link;
-use crate::transport::Transport;
 
 /// Deadlines nearer than this are polled for while traffic flows: a sleep would overshoot them.
 const TOO_NEAR: Duration = Duration::from_micros(150);
@@ -77,21 +76,12 @@ impl WallClock {
         self.polled.extend(fds.iter().copied().map(readable));
         let mut empty = true;
         for link in links.iter_mut() {
-            empty &= link.transport().park(&mut |fd| self.polled.push(readable(fd)));
+            empty &= link.park(&mut |fd| self.polled.push(readable(fd)));
         }
         if empty {
             self.block(until);
         }
-        links.iter_mut().for_each(|link| link.transport().unpark());
-    }
-
-    /// The same, for a thread that has a transport but no link.
-    pub(crate) fn sleep_on(&mut self, until: Time, transport: &mut dyn Transport) {
-        self.polled.clear();
-        if transport.park(&mut |fd| self.polled.push(readable(fd))) {
-            self.block(until);
-        }
-        transport.unpark();
+        links.iter_mut().for_each(Link::unpark);
     }
 
     fn block(&mut self, until: Time) {

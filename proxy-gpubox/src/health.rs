@@ -14,7 +14,7 @@ impl Health {
     pub(crate) fn look(&mut self, path: u32, link: &Link) {
         let Some(cables) = link.terms().map(|terms| u64::from(terms.links)) else { return };
         let (failures, working) = (link.counters().cable_failures, link.counters().path_cables);
-        // A lane that is given up counts as a failure too, though its cable works.
+        // Each lane counts its own failures, but the cables that work are lane 0's.
         if std::mem::replace(&mut self.failures, failures) != failures && working < cables {
             self.lacks_cable = true;
             tracing::warn!("path {path} has lost a cable, and goes on with {working} of {cables}");

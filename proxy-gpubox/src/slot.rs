@@ -58,6 +58,10 @@ impl Slot {
             if std::mem::take(used) {
                 function.reset();
             }
+            links[0].start_lanes(|own, lanes| {
+                *used = true;
+                function.lanes(own, lanes)
+            });
         }
         let sent = links[0].counters().tlps_sent;
         let (passed, next) = match peers.is_idle() {

@@ -164,7 +164,11 @@ impl<C: Clock> HostProxy<C> {
     }
 
     fn update(&mut self, entry: u8, change: impl FnOnce(&mut crate::Device)) {
-        self.root.ports[usize::from(entry)].device.as_mut().map(change);
+        let port = &mut self.root.ports[usize::from(entry)];
+        if let Some(device) = &mut port.device {
+            change(device);
+            port.lanes.iter().for_each(|lanes| lanes.follow(device));
+        }
     }
 
     /// The address of a range in a BAR (6 is the ROM), and whether that is in I/O space.

@@ -54,7 +54,7 @@ impl<C: Clock> HostProxy<C> {
         writable: bool,
     ) -> Result<(), Error> {
         self.device(entry)?;
-        let Port { maps, mirror, .. } = &mut self.root.ports[usize::from(entry)];
+        let Port { maps, lanes, mirror, .. } = &mut self.root.ports[usize::from(entry)];
         maps.insert(address, memory.clone(), writable)?;
         let mirrored = mirror
             .as_mut()
@@ -62,7 +62,9 @@ impl<C: Clock> HostProxy<C> {
         mirrored.map_err(|error| {
             maps.remove(address, memory.len() as u64);
             Error::Mirror(error.to_string())
-        })
+        })?;
+        lanes.iter().for_each(|lanes| lanes.map(address, memory.clone(), writable));
+        Ok(())
     }
 
     /// Says that the driver polls these mapped bytes to learn that others are ready. A mirror then

@@ -87,7 +87,12 @@ impl<C: Clock> HostProxy<C> {
             _ => self.enumerate_device(entry),
         };
         let device = device.inspect_err(|_| drop(self.unplug(entry)))?;
-        Ok(self.root.ports[usize::from(entry)].device.insert(device))
+        let port = &mut self.root.ports[usize::from(entry)];
+        self.switch.link_mut(entry).expect("it was plugged in").start_lanes(|_, wakers| {
+            let lanes = port.lanes.insert(Default::default());
+            wakers.iter().map(|_| lanes.add()).collect()
+        });
+        Ok(port.device.insert(device))
     }
 
     /// Removes a device, with its maps and events. Returns its link, which closes when dropped.
@@ -151,6 +156,7 @@ impl<C: Clock> HostProxy<C> {
         self.unmap_mirror(entry, address, bytes);
         if let Some(port) = self.root.ports.get_mut(usize::from(entry)) {
             port.maps.remove(address, bytes);
+            port.lanes.iter().for_each(|lanes| lanes.unmap(address, bytes));
         }
         self.unmap_fetched(entry);
     }

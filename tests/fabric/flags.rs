@@ -47,7 +47,7 @@ fn copies_get_through_beside_a_flood() {
 fn flags_that_cannot_work_together_are_refused() {
     for (line, why) in [
         ("bench --cables 2", "needs --transport udp or eth"),
-        ("bench --lanes 2", "needs udp or eth"),
+        ("bench --lanes 2 --clock virtual", "needs the wall clock"),
         ("bench --transport udp --outage 1ms --outage-cable 1", "the path has 1"),
         ("box --vlan 5", "needs --transport eth"),
         ("box --transport eth --listen 127.0.0.1", "needs --transport udp"),

@@ -26,7 +26,7 @@ pub use header::{Header, Status};
 pub use id::{Bdf, Tag};
 pub use kind::{Class, Kind, Routing};
 pub use packet::{MAX_PAYLOAD, MAX_TLP, Outgoing, Tlp};
-pub use port::{Delivery, Function, Recorder, Sink};
+pub use port::{Delivery, Function, Lane, Recorder, Sink};
 pub use run::Run;
 pub use tags::{TagWidth, Tags};
 pub use time::Time;

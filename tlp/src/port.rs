@@ -1,6 +1,7 @@
 //! The two sides of a link, as a state machine sees them.
 
 use std::os::fd::BorrowedFd;
+use std::task::Waker;
 
 use crate::memory::Span;
 use crate::{Bdf, Class, Header, Kind, MAX_PAYLOAD, Outgoing, Run, Status, Time, Tlp};
@@ -90,6 +91,27 @@ pub trait Function {
 
     /// Reports each of its counters by name.
     fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}
+
+    /// Offers it further lanes until the next reset, each with the waker of its thread. `own` wakes
+    /// the thread that polls the function. Returns what runs on as many of them as it can use.
+    fn lanes(&mut self, _own: &Waker, _lanes: &[Waker]) -> Vec<Box<dyn Lane>> {
+        Vec::new()
+    }
+}
+
+/// One end of a further lane of a path, which has a thread of its own. A lane's TLPs keep their
+/// order among themselves, and have none with those of other lanes.
+pub trait Lane: Send {
+    /// Takes a well-formed TLP. For a non-posted one, `out` has room for the answer.
+    fn receive(&mut self, tlp: &Tlp<'_>, out: &mut dyn Sink);
+
+    /// May take a run at once. If it does not, its TLPs are offered one by one.
+    fn receive_run(&mut self, run: &Run<'_>, out: &mut dyn Sink) -> bool;
+
+    /// Like [`Function::poll`]. The first call says that the lane works.
+    fn poll(&mut self, _now: Time, _out: &mut dyn Sink) -> Time {
+        Time::NEVER
+    }
 }
 
 /// A sink that always has room, and keeps each TLP's bytes.

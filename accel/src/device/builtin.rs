@@ -42,7 +42,7 @@ impl Job {
             (memory.part(first, bytes).ok_or(status::BAD_ARGUMENT)?, None)
         };
         let write = command.opcode == opcode::COPY_OUT;
-        io.engine.start(io.now, write, Owner::Queue(command.queue), address, part);
+        io.start(write, Owner::Queue(command.queue), address, part);
         Ok(Self { id: command.id, probe })
     }
 
@@ -65,7 +65,7 @@ impl Job {
                 (probe.started, probe.left) = (io.now, probe.left - 1);
                 if probe.left > 0 {
                     let into = probe.into.clone();
-                    io.engine.start(io.now, false, Owner::Queue(queue), probe.address, into);
+                    io.start(false, Owner::Queue(queue), probe.address, into);
                     return Some(self);
                 }
                 io.complete(queue, self.id, status::OK, &probe.round_trips);

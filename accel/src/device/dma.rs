@@ -35,11 +35,29 @@ pub enum DmaError {
     Wraps,
 }
 
+impl DmaError {
+    pub(super) fn is_timeout(self) -> bool {
+        matches!(self, Self::Read { cause: ReadError::Timeout, .. })
+    }
+}
+
 /// Who is told of a transfer's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Owner {
     Executor(u64),
     Queue(usize),
+    /// A part of the transfer with this number, which several lanes share.
+    Part(Part),
+    /// The read that shows a part's writes to have landed.
+    Flush(Part),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Part {
+    pub(super) write: bool,
+    pub(super) transfer: u64,
+    pub(super) address: u64,
+    pub(super) bytes: u32,
 }
 
 /// What configuration space allows the engine.
@@ -49,6 +67,32 @@ pub(super) struct Limits {
     pub(super) bus_master: bool,
     pub(super) max_read: usize,
     pub(super) max_payload: usize,
+    /// Of its requests.
+    pub(super) attributes: u8,
+}
+
+impl Limits {
+    #[inline]
+    fn request(&self, kind: Kind, address: u64, bytes: usize) -> Header {
+        Header::request(kind, self.id, address, bytes).with_attributes(self.attributes)
+    }
+
+    #[inline]
+    fn is_answer(&self, header: &Header) -> bool {
+        matches!(header.kind(), Kind::Cpl | Kind::CplD) && header.requester() == self.id
+    }
+}
+
+/// What the registers set. Rates are in bytes a second. Zero means no limit, for `tags` too.
+#[derive(Clone, Copy)]
+pub(super) struct Tuning {
+    pub(super) width: TagWidth,
+    /// Completion Timeout Disable.
+    pub(super) patient: bool,
+    pub(super) tags: u64,
+    pub(super) read_rate: u64,
+    pub(super) write_rate: u64,
+    pub(super) link_rate: u64,
 }
 
 struct Transfer {
@@ -95,8 +139,8 @@ struct Reads {
 
 impl Reads {
     #[inline]
-    fn new(id: Bdf, address: u64, bytes: usize, tag: Tag) -> Self {
-        let first = Header::request(Kind::MRd, id, address, bytes).with_tag(tag);
+    fn new(limits: &Limits, address: u64, bytes: usize, tag: Tag) -> Self {
+        let first = limits.request(Kind::MRd, address, bytes).with_tag(tag);
         let next = (address.wrapping_add(bytes as u64), bytes, Tag(tag.0 + 1));
         Self { first, count: 1, longest: first.longest_run(), next }
     }
@@ -126,6 +170,16 @@ pub(super) struct Counters {
     pub(super) unexpected_completions: u64,
 }
 
+impl Counters {
+    pub(super) fn add(&mut self, other: &Self) {
+        self.bytes_read += other.bytes_read;
+        self.bytes_written += other.bytes_written;
+        self.tag_stalls += other.tag_stalls;
+        self.failed_reads += other.failed_reads;
+        self.unexpected_completions += other.unexpected_completions;
+    }
+}
+
 pub(super) struct Engine {
     reads: VecDeque<Transfer>,
     /// The number of the first of `reads`, and the index of the first with requests to issue.
@@ -135,8 +189,7 @@ pub(super) struct Engine {
     tags: Tags<Request>,
     tag_limit: usize,
     out_of_tags: bool,
-    /// Completion Timeout Disable.
-    pub(super) patient: bool,
+    patient: bool,
     /// Whether a read has timed out since this was last cleared.
     pub(super) timed_out: bool,
     read_pacer: Pacer,
@@ -164,12 +217,10 @@ impl Engine {
         }
     }
 
-    pub(super) fn set_tag_width(&mut self, width: TagWidth) {
+    pub(super) fn tune(&mut self, tuning: Tuning) {
+        let Tuning { width, patient, tags, read_rate, write_rate, link_rate } = tuning;
         self.tags.set_width(width);
-    }
-
-    /// Rates are in bytes a second. Zero means no limit, for `tags` too.
-    pub(super) fn tune(&mut self, tags: u64, read_rate: u64, write_rate: u64, link_rate: u64) {
+        self.patient = patient;
         self.tag_limit = if tags == 0 { usize::MAX } else { tags as usize };
         self.read_pacer.set_rates(read_rate, link_rate);
         self.write_pacer.set_rates(write_rate, link_rate);
@@ -212,9 +263,12 @@ impl Engine {
         queue.push_back(Transfer { owner, address, memory, issued: 0, unanswered: 0, error });
     }
 
-    /// Takes a completion that is addressed to the function. Returns whether it was expected.
+    /// Takes a completion. Returns whether it was expected.
     #[inline]
-    pub(super) fn complete(&mut self, completion: &Tlp<'_>) -> bool {
+    pub(super) fn complete(&mut self, completion: &Tlp<'_>, limits: &Limits) -> bool {
+        if !limits.is_answer(&completion.header) {
+            return false;
+        }
         let Self { tags, reads, first_read, counters, .. } = self;
         let expected = tags.complete(&completion.header, |request| {
             let transfer = &mut reads[(request.transfer - *first_read) as usize];
@@ -235,8 +289,11 @@ impl Engine {
 
     /// The same for a run of completions. Returns whether it was the next of a read.
     #[inline]
-    pub(super) fn complete_run(&mut self, run: &Run<'_>) -> bool {
+    pub(super) fn complete_run(&mut self, run: &Run<'_>, limits: &Limits) -> bool {
         let whole = run.whole();
+        if !limits.is_answer(&whole) {
+            return false;
+        }
         let Some(request) = self.tags.request_mut(whole.tag()) else { return false };
         let Some(start) = request.read.accept_run(run) else { return false };
         let transfer = &mut self.reads[(request.transfer - self.first_read) as usize];
@@ -302,7 +359,7 @@ impl Engine {
                 if !out.ready(Class::NonPosted) {
                     break;
                 }
-                run = Some(Reads::new(limits.id, address, bytes, tag));
+                run = Some(Reads::new(&limits, address, bytes, tag));
             }
             let read = Read::new(address, bytes);
             let request = Request { transfer: self.first_read + self.issuing as u64, offset, read };
@@ -339,7 +396,7 @@ impl Engine {
             let address = transfer.address + offset as u64;
             let run = split::next_run(address, transfer.memory.len() - offset, size);
             if run > 0 {
-                let first = Header::request(Kind::MWr, limits.id, address, size);
+                let first = limits.request(Kind::MWr, address, size);
                 out.send_run(first, transfer.memory.span(offset, run));
                 (transfer.issued, written) = (offset + run, written + run);
                 self.write_pacer.charge(now, run, run / size);
@@ -348,7 +405,8 @@ impl Engine {
             loop {
                 let (address, offset, bytes) = transfer.peek(limits.max_payload);
                 transfer.issued += bytes;
-                out.write(limits.id, address, transfer.memory.span(offset, bytes));
+                let header = limits.request(Kind::MWr, address, bytes);
+                out.send_padded(header, address as usize & 3, transfer.memory.span(offset, bytes));
                 written += bytes;
                 self.write_pacer.charge(now, bytes, 1);
                 let page_done = (address + bytes as u64).is_multiple_of(4096);

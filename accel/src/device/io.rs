@@ -5,13 +5,16 @@ use std::collections::VecDeque;
 use dxpu_tlp::Time;
 use dxpu_tlp::memory::Region;
 
+use super::dealer::Dealer;
 use super::dma::{DmaError, Engine, Owner};
 use crate::protocol::{Entry, MAX_BODY, QUEUES};
 
 /// An executor's way to the host: DMA and completions.
 pub struct Io {
     pub(super) now: Time,
+    /// Lane 0's.
     pub(super) engine: Engine,
+    pub(super) dealer: Dealer,
     pub(super) finished: VecDeque<(u64, Result<(), DmaError>)>,
     /// Completions that are not in their queue's ring yet.
     pub(super) replies: [Vec<u8>; QUEUES],
@@ -19,8 +22,28 @@ pub struct Io {
 
 impl Io {
     pub(super) fn new() -> Self {
-        let (finished, replies) = Default::default();
-        Self { now: Time::default(), engine: Engine::new(), finished, replies }
+        let (dealer, finished, replies) = Default::default();
+        Self { now: Time::default(), engine: Engine::new(), dealer, finished, replies }
+    }
+
+    pub(super) fn start(&mut self, write: bool, owner: Owner, address: u64, memory: Region) {
+        if self.dealer.has_lanes() {
+            self.dealer.start(write, owner, address, memory);
+        } else {
+            self.engine.start(self.now, write, owner, address, memory);
+        }
+    }
+
+    /// The next transfer that is over.
+    #[inline]
+    pub(super) fn ended(&mut self) -> Option<(Owner, Result<(), DmaError>)> {
+        if !self.dealer.has_lanes() {
+            return self.engine.finished.pop_front();
+        }
+        while let Some((Owner::Part(part), result)) = self.engine.finished.pop_front() {
+            self.dealer.end(0, part, result);
+        }
+        self.dealer.finished()
     }
 
     /// The time of this poll.
@@ -30,13 +53,14 @@ impl Io {
 
     /// Starts to fill `into` from host memory. Reads finish in the order of their start.
     pub fn dma_read(&mut self, address: u64, into: Region, token: u64) {
-        self.engine.start(self.now, false, Owner::Executor(token), address, into);
+        self.start(false, Owner::Executor(token), address, into);
     }
 
     /// Starts to copy `from` to host memory. Writes finish in the order of their start, and a
-    /// finished one reaches the host before any later completion does.
+    /// finished one reaches the host before any later completion does. The bytes of writes that
+    /// are under way together may land in any order.
     pub fn dma_write(&mut self, address: u64, from: Region, token: u64) {
-        self.engine.start(self.now, true, Owner::Executor(token), address, from);
+        self.start(true, Owner::Executor(token), address, from);
     }
 
     /// The token of the next transfer that has ended, and how.

@@ -1,23 +1,26 @@
 //! The PCIe function.
 
 mod builtin;
+mod dealer;
 mod dma;
 mod interrupts;
 mod io;
+mod lane;
 mod pacer;
 mod queue;
 mod target;
 
 use std::os::fd::BorrowedFd;
+use std::task::Waker;
 
 use dxpu_tlp::config::reg::{DXPU_VENDOR, bar};
 use dxpu_tlp::config::{Bar, ConfigSpace, Detected, Express, Identity, PortType, reg as pci};
 use dxpu_tlp::memory::Region;
-use dxpu_tlp::{Bdf, Delivery, Function, Run, Sink, Time, Tlp};
+use dxpu_tlp::{Bdf, Delivery, Function, Lane, Run, Sink, Time, Tlp};
 
 use self::builtin::Job;
 pub use self::dma::DmaError;
-use self::dma::{Limits, Owner};
+use self::dma::{Limits, Owner, Tuning};
 use self::interrupts::Interrupts;
 pub use self::io::Io;
 use self::queue::{BadRing, Queue};
@@ -57,10 +60,18 @@ impl Accelerator {
         config.define_bar(REGISTER_BAR, Bar { size: reg::SIZE, flags: 0 });
         let size = (memory.len() as u64).max(4096).next_power_of_two();
         config.define_bar(MEMORY_BAR, Bar { size, flags: bar::MEMORY_64 | bar::PREFETCHABLE });
+        let express = Express::add(&mut config, PortType::Endpoint);
+        express.add_phantoms(&mut config);
         Self {
-            express: Express::add(&mut config, PortType::Endpoint),
+            express,
             interrupts: Interrupts::add(&mut config),
-            limits: Limits { id: Bdf(0), bus_master: false, max_read: 512, max_payload: 128 },
+            limits: Limits {
+                id: Bdf(0),
+                bus_master: false,
+                max_read: 512,
+                max_payload: 128,
+                attributes: 0,
+            },
             config,
             settings: [0; 5],
             queues: Default::default(),
@@ -79,16 +90,19 @@ impl Accelerator {
         self.limits.bus_master = self.config.command() & pci::command::BUS_MASTER != 0;
         self.limits.max_read = self.express.max_read(&self.config);
         self.limits.max_payload = self.express.max_payload(&self.config);
-        self.io.engine.set_tag_width(self.express.tag_width(&self.config));
+        let width = self.express.tag_width(&self.config);
         let control = self.express.0 + pci::express::DEVICE_CONTROL_2;
-        self.io.engine.patient = self.config.has(control, pci::express::DISABLE_TIMEOUT);
+        let patient = self.config.has(control, pci::express::DISABLE_TIMEOUT);
         let [_scratch, tags, read_rate, write_rate, link_rate] = self.settings;
-        self.io.engine.tune(tags, read_rate, write_rate, link_rate);
+        let tuning = Tuning { width, patient, tags, read_rate, write_rate, link_rate };
+        let setup = (self.limits, tuning, self.express.has_phantoms(&self.config));
+        self.io.dealer.configure(&mut self.io.engine, setup);
     }
 
     /// What both kinds of reset do.
     fn clear(&mut self) {
         self.io.engine.abandon(self.io.now);
+        self.io.dealer.abandon();
         self.io.finished.clear();
         self.io.replies = Default::default();
         self.queues = Default::default();
@@ -99,17 +113,21 @@ impl Accelerator {
         self.memory = self.executor.memory();
     }
 
-    /// Tells the owners of the transfers that have ended.
-    fn hand_over_finished(&mut self) {
-        while let Some((owner, result)) = self.io.engine.finished.pop_front() {
+    /// Tells the owners of the transfers that have ended. Returns whether there were any.
+    fn hand_over_finished(&mut self) -> bool {
+        let mut any = !self.io.engine.finished.is_empty();
+        while let Some((owner, result)) = self.io.ended() {
+            any = true;
             match owner {
                 Owner::Executor(token) => self.io.finished.push_back((token, result)),
                 Owner::Queue(index) => {
                     let job = &mut self.queues[index].job;
                     *job = job.take().and_then(|job| job.step(index, result, &mut self.io));
                 }
+                Owner::Part(_) | Owner::Flush(_) => unreachable!("the dealer takes the parts"),
             }
         }
+        any
     }
 
     fn take_commands(&mut self, index: usize) {
@@ -154,6 +172,7 @@ impl Function for Accelerator {
     fn poll(&mut self, now: Time, out: &mut dyn Sink) -> Time {
         self.io.now = now;
         self.io.engine.retire(now);
+        self.io.dealer.listen(&mut self.io.engine);
         self.hand_over_finished();
         // The executor goes first too, so that a command which it put off sees the room made.
         self.executor.poll(&mut self.io);
@@ -163,10 +182,12 @@ impl Function for Accelerator {
             }
         }
         let mut next = self.executor.poll(&mut self.io);
+        if self.io.dealer.has_lanes() {
+            self.io.dealer.deal(now, &mut self.io.engine);
+        }
         next = next.min(self.io.engine.issue(now, self.limits, out));
         next = next.min(self.io.engine.retire(now));
-        if !self.io.engine.finished.is_empty() {
-            self.hand_over_finished();
+        if self.hand_over_finished() {
             next = now;
         }
         for (index, (queue, replies)) in
@@ -197,12 +218,19 @@ impl Function for Accelerator {
         self.clear();
         self.config.reset();
         self.io.engine.forget_tags();
+        self.io.dealer = Default::default();
         self.limits.id = Bdf(0);
         self.reconfigure();
     }
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
         self.executor.waker().into_iter().collect()
+    }
+
+    fn lanes(&mut self, own: &Waker, lanes: &[Waker]) -> Vec<Box<dyn Lane>> {
+        let lanes = self.io.dealer.add_lanes(self.limits, own, lanes);
+        self.reconfigure();
+        lanes
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

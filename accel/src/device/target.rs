@@ -54,7 +54,7 @@ impl Accelerator {
             return true;
         }
         if whole.kind() == Kind::CplD {
-            return whole.requester() == self.limits.id && self.io.engine.complete_run(run);
+            return self.io.engine.complete_run(run, &self.limits);
         }
         let Ok((MEMORY_BAR, start)) = self.locate(&whole) else { return false };
         run.write_to(&self.memory, start as usize);
@@ -64,9 +64,7 @@ impl Accelerator {
     #[inline]
     fn complete(&mut self, tlp: &Tlp<'_>) {
         let header = &tlp.header;
-        let ours =
-            matches!(header.kind(), Kind::Cpl | Kind::CplD) && header.requester() == self.limits.id;
-        if !(ours && self.io.engine.complete(tlp)) {
+        if !self.io.engine.complete(tlp, &self.limits) {
             self.io.engine.counters.unexpected_completions += 1;
             self.detect(Detected::UnexpectedCompletion);
         } else if header.status() != Status::Success || header.is_poisoned() {
@@ -115,7 +113,8 @@ impl Accelerator {
         let Ok(value) = tlp.payload.try_into().map(u32::from_le_bytes) else {
             let (status, busy) =
                 (self.express.0 + express::DEVICE_STATUS, express::TRANSACTIONS_PENDING);
-            self.config.set_bits(status, busy, self.io.engine.has_outstanding_reads());
+            let pending = self.io.engine.has_outstanding_reads() || self.io.dealer.has_dealt();
+            self.config.set_bits(status, busy, pending);
             let value = self.config.get(offset, 4).to_le_bytes();
             return out.send(&header.completion(self.limits.id, Status::Success).carrying(&value));
         };

@@ -35,7 +35,6 @@ struct Doubt {
 }
 
 pub(super) struct Cable {
-    pub(super) lane: u8,
     pub(super) link: u8,
     pub(super) arrivals: Arrivals,
     /// When an `Ack` frame must go out on it, and whether that asks for one in return.
@@ -64,10 +63,9 @@ pub(super) struct Cable {
 }
 
 impl Cable {
-    pub(super) fn new(terms: &Terms, (lane, link): (u8, u8), up: bool, mtu_known: bool) -> Self {
+    pub(super) fn new(terms: &Terms, link: u8, up: bool, mtu_known: bool) -> Self {
         let frame = terms.max_frame.into();
         Self {
-            lane,
             link,
             arrivals: Arrivals::default(),
             report_at: Time::NEVER,

@@ -49,8 +49,7 @@ impl Link {
     /// What this end can do, with up to `lanes` lanes, which are opened if need be.
     fn own_terms(&mut self, lanes: u8) -> Terms {
         let terms = self.settings.terms(&self.wire.transport.limits());
-        let (route, key) = (self.route.reversed(), self.settings.key);
-        Terms { lanes: self.wire.open_lanes(lanes.min(terms.lanes), route, key), ..terms }
+        Terms { lanes: self.open_lanes(lanes.min(terms.lanes)), ..terms }
     }
 
     fn send_terms(&mut self, kind: Kind, link: u8, terms: &Terms) {
@@ -87,6 +86,7 @@ impl Link {
         let answers = |call: Call| terms.is_some_and(|terms| terms.host_nonce == call.nonce);
         let ends = |own: &Terms| plain || terms.is_some_and(|terms| same_nonces(&terms, own));
         match (self.role, header.kind, terms) {
+            _ if self.wire.lane > 0 => self.wire.counters.dropped_stale += 1,
             (_, Kind::Hello | Kind::Welcome, _) if terms.is_none() || !credit => {
                 self.wire.counters.dropped_malformed += 1;
             }
@@ -111,7 +111,7 @@ impl Link {
                 });
             }
             (Role::Box { newest }, Kind::Data | Kind::Ack, _)
-                if header.lane == 0 && (!current || self.session.is_none()) =>
+                if !current || self.session.is_none() =>
             {
                 self.wire.counters.dropped_stale += 1;
                 let known = self.recent.into_iter().flatten().find(|it| it.0 == header.epoch);
@@ -142,6 +142,8 @@ impl Link {
         }
         self.wire.transport.adopt_sender();
         (self.epoch, self.role) = (hello.epoch, Role::Box { newest: Some(hello.epoch) });
+        // The last epoch's lanes close first, since a socket's number is its place among them.
+        self.session = None;
         let terms = asked.within(&self.own_terms(offer.lanes));
         if self.begin(terms, settings::credits(&terms), hello) {
             self.send_terms(Kind::Welcome, hello.link, &terms);
@@ -160,22 +162,28 @@ impl Link {
     }
 
     /// Starts the epoch that the `peer`'s frame has settled. Returns whether that worked.
-    fn begin(&mut self, terms: Terms, credits: [u32; 3], peer: &Header) -> bool {
+    pub(super) fn begin(&mut self, terms: Terms, credits: [u32; 3], peer: &Header) -> bool {
         let ring = match self.wire.transport.frame_memory(terms.window_bytes as usize + SLACK) {
             Ok(ring) => ring,
             Err(error) => {
-                self.go_down(error.into());
+                let why = Down::from(error);
+                self.go_down(why.clone());
+                // At a box, the last epoch has ended without an event.
+                self.event = Some(Event::Down(why));
                 return false;
             }
         };
         if let Some(seal) = &mut self.wire.seal {
             seal.begin(&terms);
         }
-        self.wire.lanes.iter().for_each(|lanes| lanes.begin(self.epoch, terms));
         self.recent = [Some((self.epoch, terms)), self.recent[0]];
-        let template = Header { credits, ..Header::new(Kind::Data, self.route, self.epoch) };
+        let lane = self.wire.lane;
+        let template = Header { lane, credits, ..Header::new(Kind::Data, self.route, self.epoch) };
         let sender = Sender::new(ring, template, terms, peer, &mut self.wire);
-        self.session = Some(Session { terms, sender, receiver: Receiver::new(&terms, credits) });
+        let (receiver, lanes) =
+            (Receiver::new(&terms, credits), self.begin_lanes(terms, credits, peer));
+        self.wire.counters.path_lanes = 1;
+        self.session = Some(Session { terms, sender, receiver, lanes });
         self.watch.answered(self.wire.now);
         self.event = Some(Event::Up);
         true

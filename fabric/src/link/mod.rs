@@ -17,12 +17,15 @@ mod watch;
 mod wire;
 
 use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dxpu_tlp::memory::Span;
 use dxpu_tlp::{Class, Delivery, Outgoing, Run, Sink, Time, Tlp};
 
 use self::handshake::{Call, Role};
+use self::lanes::{Bell, Lanes};
 use self::receiver::Receiver;
 pub use self::seal::Key;
 use self::sender::Sender;
@@ -82,6 +85,7 @@ struct Session {
     terms: Terms,
     sender: Sender,
     receiver: Receiver,
+    lanes: Option<Box<Lanes>>,
 }
 
 /// The way into a link, while its receiving half is busy.
@@ -126,6 +130,10 @@ pub struct Link {
     watch: Watch,
     hurried: bool,
     buffer: Box<[u8; MAX_FRAME]>,
+    /// Open, for the next epoch.
+    spare_lanes: Vec<Link>,
+    /// On a path with lanes, whose threads wake each other.
+    bell: Option<Arc<Bell>>,
 }
 
 impl Link {
@@ -137,7 +145,8 @@ impl Link {
         nonce: [u8; 16],
         now: Time,
     ) -> Self {
-        let mut link = Self::new(transport, route, settings, Role::Host, now);
+        let wire = Wire::new(transport, 0, settings.key, now);
+        let mut link = Self::new(wire, route, settings, Role::Host);
         link.restart(nonce);
         link
     }
@@ -149,17 +158,12 @@ impl Link {
         settings: Settings,
         now: Time,
     ) -> Self {
-        Self::new(transport, route.reversed(), settings, Role::Box { newest: None }, now)
+        let wire = Wire::new(transport, 0, settings.key, now);
+        Self::new(wire, route.reversed(), settings, Role::Box { newest: None })
     }
 
-    fn new(
-        mut transport: Box<dyn Transport>,
-        route: Route,
-        settings: Settings,
-        role: Role,
-        now: Time,
-    ) -> Self {
-        transport.expect(route.reversed());
+    fn new(mut wire: Wire, route: Route, settings: Settings, role: Role) -> Self {
+        wire.transport.expect(route.reversed());
         Self {
             route,
             settings,
@@ -168,10 +172,12 @@ impl Link {
             session: None,
             recent: [None; 2],
             event: None,
-            wire: Wire::new(transport, 0, settings.key, now),
+            wire,
             watch: Watch::new(settings.timeout, !matches!(role, Role::Box { .. })),
             hurried: false,
             buffer: Box::new([0; MAX_FRAME]),
+            spare_lanes: Vec::new(),
+            bell: None,
         }
     }
 
@@ -233,6 +239,16 @@ impl Link {
     /// Its transport, to sleep on.
     pub fn transport(&mut self) -> &mut dyn Transport {
         &mut *self.wire.transport
+    }
+
+    /// Like [`Transport::park`], and its lanes can end the sleep too.
+    pub(crate) fn park(&mut self, watch: &mut dyn FnMut(BorrowedFd<'_>)) -> bool {
+        self.bell.as_ref().is_none_or(|bell| bell.park(watch)) & self.wire.transport.park(watch)
+    }
+
+    pub(crate) fn unpark(&mut self) {
+        self.bell.iter().for_each(|bell| bell.unpark());
+        self.wire.transport.unpark();
     }
 
     /// Sets the time for the TLPs that are sent before the next receive or flush.
@@ -297,7 +313,7 @@ impl Link {
     fn dispatch(&mut self, header: &Header, take: &mut impl FnMut(Offer<'_>) -> Delivery) -> bool {
         let mut records = Records(&self.buffer[frame::HEADER..header.length.into()]);
         let traffic = matches!(header.kind, Kind::Data | Kind::Ack) && header.epoch == self.epoch;
-        let agreed = |terms: &Terms| header.link < terms.links && header.lane < terms.lanes;
+        let agreed = |terms: &Terms| header.link < terms.links;
         let session = self.session.as_mut().filter(|session| traffic && agreed(&session.terms));
         let Some(Session { sender, receiver, .. }) = session else {
             let terms = records.find(|record| record.kind == record::TERMS);
@@ -335,11 +351,15 @@ impl Link {
         let ask =
             (now >= self.watch.ask_at && self.must_ask(now)) | std::mem::take(&mut self.hurried);
         let mut deadline = Time::NEVER;
-        if let Some(Session { sender, receiver, .. }) = &mut self.session {
+        if let Some(Session { sender, receiver, lanes, .. }) = &mut self.session {
             sender.flush(ask, || receiver.early.bitmap(), &mut self.wire);
             deadline = sender.deadline();
             if let Some(frame) = sender.too_large(&self.wire) {
                 self.abort(Down::TooLarge(frame + self.wire.transport.limits().overhead));
+            } else if let Some(Err(why)) =
+                lanes.as_ref().map(|it| it.check(&mut self.wire.counters))
+            {
+                self.abort(why);
             }
         } else if ask {
             self.call();
@@ -375,7 +395,7 @@ impl Link {
 
     #[cold]
     fn abort(&mut self, why: Down) {
-        if self.session.is_some() {
+        if self.session.is_some() && self.wire.lane == 0 {
             self.say_goodbye(&why);
             self.wire.transport.advance(Time::NEVER);
         }

@@ -19,7 +19,7 @@ pub struct Settings {
     pub window_frames: u16,
     /// The most records in a frame. Fewer let the two ends overlap their work on a short burst.
     pub batch: u16,
-    /// Threads, each with a socket, that carry the frames; up to 8. Shared memory has one.
+    /// Threads at each end that carry the DMA of a function which can use them; up to 8.
     pub lanes: u8,
     /// How long the proxies poll after the last frame before they sleep.
     pub spin: Duration,

@@ -5,7 +5,6 @@ use std::io;
 use dxpu_tlp::Time;
 use dxpu_tlp::memory::Span;
 
-use super::lanes::Lanes;
 use super::seal::{Key, Seal};
 use crate::Counters;
 use crate::frame::{self, Header, Kind, MAX_FRAME, Record, Route, TAG, flag};
@@ -30,9 +29,7 @@ pub(super) struct Wire {
     /// The transport's [`crate::transport::Limits::burst`].
     pub(super) burst: usize,
     pub(super) cables: u8,
-    /// Whose wire this is; lane 0's leads to the others, if there are any.
-    lane: u8,
-    pub(super) lanes: Option<Box<Lanes>>,
+    pub(super) lane: u8,
     pub(super) now: Time,
     pub(super) counters: Counters,
     /// The first error of a send, until the link acts on it.
@@ -52,19 +49,7 @@ impl Wire {
     ) -> Self {
         let (counters, error, control, copies) = Default::default();
         let (Limits { burst, cables, .. }, seal) = (transport.limits(), key.map(Seal::new));
-        Self {
-            transport,
-            burst,
-            cables,
-            lane,
-            lanes: None,
-            now,
-            counters,
-            error,
-            seal,
-            control,
-            copies,
-        }
+        Self { transport, burst, cables, lane, now, counters, error, seal, control, copies }
     }
 
     /// Bytes that sending adds to each frame.
@@ -74,14 +59,14 @@ impl Wire {
 
     /// Sends up to [`GROUP`] frames, all on one cable, sealed if need be and padded to `size`.
     #[inline]
-    pub(super) fn send(&mut self, lane: u8, frames: &[Span<'_>], size: usize) {
+    pub(super) fn send(&mut self, frames: &[Span<'_>], size: usize) {
         let bytes = |frame: &Span<'_>| size.max(frame.len() + self.overhead()) as u64;
         self.counters.bytes_sent += frames.iter().map(bytes).sum::<u64>();
         self.counters.frames_sent += frames.len() as u64;
-        match &self.lanes {
-            Some(lanes) if lane > 0 => lanes.send(lane, frames, size),
-            _ if self.seal.is_some() || size > 0 => self.send_copies(frames, size),
-            _ => self.send_as_is(frames),
+        if self.seal.is_some() || size > 0 {
+            self.send_copies(frames, size);
+        } else {
+            self.send_as_is(frames);
         }
     }
 
@@ -121,7 +106,7 @@ impl Wire {
     pub(super) fn send_control(&mut self, header: Header, records: &[Record<'_>]) {
         let mut frame = std::mem::take(&mut self.control);
         header.encode(records, &mut frame);
-        self.send(header.lane, &[(&frame).into()], 0);
+        self.send(&[(&frame).into()], 0);
         self.control = frame;
     }
 
@@ -143,13 +128,8 @@ impl Wire {
         &mut self,
         route: Route,
         running: Option<u32>,
-        buffer: &mut Box<[u8; MAX_FRAME]>,
+        buffer: &mut [u8; MAX_FRAME],
     ) -> io::Result<Received> {
-        if let Some(lanes) = &mut self.lanes
-            && let Some(received) = lanes.receive(buffer, &mut self.counters)
-        {
-            return Ok(received);
-        }
         let Some(frame) = self.transport.receive(self.now)? else { return Ok(Received::Nothing) };
         let counters = &mut self.counters;
         let checked = Header::parse(frame).and_then(|mut header| {

@@ -69,8 +69,8 @@ pub trait Transport: Send {
     /// Says which frames are wanted, for a transport that shares its address with other paths.
     fn expect(&mut self, _route: Route) {}
 
-    /// Another socket to the same peer, for the frames of this lane. Lanes are asked for in order,
-    /// from 1.
+    /// Another socket to the same peer, for the frames of this lane. Each epoch's are asked for in
+    /// order, from 1, once the last epoch's have been dropped.
     fn lane(&mut self, _lane: u8) -> io::Result<Box<dyn Transport>> {
         Err(io::ErrorKind::Unsupported.into())
     }

@@ -6,9 +6,10 @@ mod stream;
 mod tap;
 
 use std::os::fd::BorrowedFd;
+use std::task::Waker;
 
 use dxpu_fabric::read_ahead::Notice;
-use dxpu_tlp::{Delivery, Function, Run, Sink, Time, Tlp};
+use dxpu_tlp::{Delivery, Function, Lane, Run, Sink, Time, Tlp};
 
 use self::tap::{State, Tap};
 
@@ -82,6 +83,10 @@ impl Function for ReadAhead {
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
         self.function.wakers()
+    }
+
+    fn lanes(&mut self, own: &Waker, lanes: &[Waker]) -> Vec<Box<dyn Lane>> {
+        self.function.lanes(own, lanes)
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -8,11 +8,12 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use dxpu_tlp::config::reg;
 use dxpu_tlp::{
-    Bdf, Class, Delivery, Function, Header, Kind, Outgoing, Run, Sink, Status, Tag, Time, Tlp,
-    message,
+    Bdf, Class, Delivery, Function, Header, Kind, Lane, Outgoing, Run, Sink, Status, Tag, Time,
+    Tlp, message,
 };
 
 pub use self::rules::{Fault, MAX_RULES, Order, Rule, Target, order};
@@ -235,6 +236,11 @@ impl<F: Function + ?Sized> Function for Faulty<F> {
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {
         self.function.wakers()
+    }
+
+    /// Faults strike only on lane 0, so a program that starts under rules gets no other.
+    fn lanes(&mut self, own: &Waker, lanes: &[Waker]) -> Vec<Box<dyn Lane>> {
+        if self.state.is_quiet() { self.function.lanes(own, lanes) } else { Vec::new() }
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -1,4 +1,4 @@
-//! Host proxy, link and box together, on the virtual clock.
+//! Host proxy, link and box together, on the virtual clock but for lanes.
 
 mod accelerator;
 mod ahead;
@@ -7,5 +7,6 @@ mod crossbar;
 mod errors;
 mod host;
 mod interrupts;
+mod lanes;
 mod rig;
 mod switch;

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use dxpu_fabric::transport::{Delay, Impaired, Impairment};
-use dxpu_fabric::{Clock, Settings, WallClock};
+use dxpu_fabric::{Clock, Link, Settings, WallClock};
 use dxpu_tlp::config::reg;
 use dxpu_tlp::memory::{Region, Span};
 use dxpu_tlp::{Bus, Time};
@@ -50,7 +50,7 @@ pub struct Options {
     pub round_trip: Option<Duration>,
     /// Faults to inject.
     pub impairment: Option<Impairment>,
-    /// Whether the box's proxy may fetch in front of the device's reads.
+    /// Whether the box's proxy may fetch in front of the device's reads, on a path with one lane.
     pub read_ahead: bool,
 }
 
@@ -82,7 +82,8 @@ impl LocalBus {
         let impairment = options.impairment.or(options.round_trip.map(|_| Impairment::default()));
         let mut bus = Self::new(WallClock::default(), grant.entry, path, impairment)?;
         bus.lease = Some((socket, grant.gpu));
-        if options.read_ahead {
+        let terms = bus.proxy.link(bus.entry).and_then(Link::terms);
+        if options.read_ahead && terms.is_some_and(|terms| terms.lanes == 1) {
             bus.proxy.set_read_ahead(bus.entry, true)?;
         }
         if let Some(wanted) = options.round_trip {

@@ -7,11 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dxpu_fabric::WallClock;
+use dxpu_fabric::{Settings, WallClock};
 use dxpu_tlp::memory::{Region, Span};
 use dxpu_tlp::{Bus, Time};
 
 use super::{LocalBus, Options, lease};
+use crate::Path;
 
 /// One of the devices of a program that has several. A call on any of them serves the TLPs of all.
 pub struct Peer {
@@ -25,16 +26,21 @@ impl Peer {
     /// Leases the GPU that `options` names, as the first of several. Of the options, only the
     /// socket, the GPU and the link's settings apply.
     pub fn open(options: &Options) -> io::Result<Self> {
-        let (lease, grant, path) = options.lease()?;
+        let (lease, grant, path) = Self::lease(options)?;
         let shared = LocalBus::new(WallClock::default(), grant.entry, path, None)?;
         Self { shared: Rc::new(shared.into()), entry: grant.entry, lease, gpu: grant.gpu }.allow()
     }
 
     /// Leases another from the same host. Its TLPs to the others go through our switch.
     pub fn another(&self, options: &Options) -> io::Result<Self> {
-        let (lease, grant, path) = options.lease()?;
+        let (lease, grant, path) = Self::lease(options)?;
         self.bus().proxy.plug(grant.entry, path)?;
         Self { shared: self.shared.clone(), entry: grant.entry, lease, gpu: grant.gpu }.allow()
+    }
+
+    /// With one lane, since the others lead only to host memory.
+    fn lease(options: &Options) -> io::Result<(UnixStream, lease::Grant, Path)> {
+        Options { settings: Settings { lanes: 1, ..options.settings }, ..options.clone() }.lease()
     }
 
     fn allow(self) -> io::Result<Self> {

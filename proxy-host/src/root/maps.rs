@@ -53,6 +53,14 @@ impl Maps {
         Ok(())
     }
 
+    /// Takes over the mapping that `other` has at `address`, if it has one.
+    pub(super) fn copy_from(&mut self, other: &Self, address: u64) {
+        if let Some(found) = other.overlapping(address, address) {
+            self.remove(found.address, found.memory.len() as u64);
+            self.by_address.insert(found.address, found.clone());
+        }
+    }
+
     /// Removes a range, which may cut mappings in two.
     pub(crate) fn remove(&mut self, first: u64, bytes: u64) {
         let Some(last) = bytes.checked_sub(1).map(|rest| first.saturating_add(rest)) else {

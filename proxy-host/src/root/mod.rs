@@ -3,6 +3,7 @@
 mod dma;
 mod enumerate;
 mod fetch;
+mod lanes;
 mod maps;
 
 use std::collections::VecDeque;
@@ -18,6 +19,7 @@ use dxpu_tlp::{
 };
 
 pub(crate) use self::enumerate::UPSTREAM;
+use self::lanes::Lanes;
 use self::maps::Maps;
 use crate::switch::{ENTRIES, Switch, Upstream};
 
@@ -75,6 +77,7 @@ pub struct Device {
 pub(crate) struct Port {
     pub(crate) device: Option<Device>,
     pub(crate) maps: Maps,
+    pub(crate) lanes: Option<Lanes>,
     pub(crate) read_ahead: bool,
     pub(crate) mirror: Option<Box<dxpu_mirror::HostSide>>,
     pub(crate) down: Option<Down>,
@@ -134,7 +137,8 @@ impl Root {
     }
 
     pub(crate) fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        report("dma_faults", self.counters.dma_faults);
+        let on_lanes = self.ports.iter().flat_map(|port| &port.lanes).map(Lanes::faults);
+        report("dma_faults", self.counters.dma_faults + on_lanes.sum::<u64>());
         report("read_ahead_fetches", self.counters.read_ahead_fetches);
         report("poisoned_writes", self.counters.poisoned_writes);
         report("unsupported_requests", self.counters.unsupported_requests);

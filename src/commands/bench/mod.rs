@@ -156,7 +156,7 @@ impl Args {
             let rig = Rig::leased(&self.pool.client()?, host, self.gpu.clone())?;
             if let Rig::Leased { endpoint, .. } = &rig {
                 self.network.check_lent(endpoint)?;
-                network::check(setting, endpoint.cables().len(), endpoint.transport() != "shm")?;
+                network::check(setting, endpoint.cables().len(), true)?;
             }
             return Ok((rig, None));
         }
@@ -176,7 +176,7 @@ impl Args {
             return Ok((Rig::Kernel(address), None));
         }
         let transport = self.transport.unwrap_or(Transport::Shm);
-        network::check(setting, setting.cables.into(), transport != Transport::Shm)?;
+        network::check(setting, setting.cables.into(), true)?;
         let mut layout = network::layout(transport, setting)?;
         layout.box_args.extend(self.capture.flags()?);
         layout.gpus_per_box = 1 + u16::from(self.flood);

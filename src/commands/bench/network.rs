@@ -47,13 +47,15 @@ fn timeout(text: &str) -> Result<Duration, String> {
 }
 
 impl Network {
-    pub(super) fn apply(&self, usual: Setting) -> Setting {
+    pub(super) fn apply(&self, mut usual: Setting) -> Setting {
+        let lanes = self.lanes.unwrap_or(1);
+        usual.profile.read_ahead &= lanes == 1;
         Setting {
             mtu: self.mtu.unwrap_or(usual.mtu),
             window: self.window,
             batch: self.batch,
             timeout: self.timeout,
-            lanes: self.lanes.unwrap_or(1),
+            lanes,
             cables: self.cables.unwrap_or(1),
             encrypt: self.encrypt.unwrap_or(false),
             ..usual
@@ -84,14 +86,14 @@ impl Network {
     }
 }
 
-/// Refuses a setting that a path of so many cables, with or without `sockets`, would ignore.
-pub(super) fn check(setting: &Setting, cables: usize, sockets: bool) -> Result<(), Usage> {
+/// Refuses a setting that a path of so many cables, on the `wall` clock or not, would ignore.
+pub(super) fn check(setting: &Setting, cables: usize, wall: bool) -> Result<(), Usage> {
     let cut = setting.impairment.outage.and_then(|outage| outage.cable);
     if cut.is_some_and(|cable| usize::from(cable) >= cables) {
         return Err(Usage(format!("--outage-cable counts from 0, and the path has {cables}")));
     }
-    if setting.lanes > 1 && (!sockets || setting.impairment.rate.is_some()) {
-        return Err(Usage("--lanes needs udp or eth on the wall clock, and no --rate".to_owned()));
+    if setting.lanes > 1 && (!wall || setting.impairment.rate.is_some()) {
+        return Err(Usage("--lanes needs the wall clock, and no --rate".to_owned()));
     }
     Ok(())
 }

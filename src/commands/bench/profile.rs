@@ -75,14 +75,15 @@ pub(crate) fn tuning(profile: &Profile) -> Tuning {
 }
 
 /// The link's settings for a profile behind a network of this round trip.
-pub(crate) fn settings(profile: &Profile, rtt: Option<Duration>) -> Settings {
-    let Some(rtt) = rtt else { return Settings::default() };
-    let mut settings = Settings::default().spanning(rtt);
+pub(crate) fn settings(profile: &Profile, rtt: Option<Duration>, lanes: u8) -> Settings {
+    let settings = Settings { lanes, ..Settings::default() };
+    let Some(rtt) = rtt else { return settings };
+    let mut settings = settings.spanning(rtt);
     // A read waits for all that share its frame. Where tags are scarce, that time is throughput.
     if profile.tag_limit(rtt) < 10e9 && rtt < Duration::from_micros(200) {
         // Yet each frame costs the proxies about a microsecond, so one leaves every few.
         let frames = (rtt.as_micros() as u32 / 3).clamp(8, 32);
-        settings.batch = (profile.tags / frames).max(4) as u16;
+        settings.batch = (profile.tags / frames / u32::from(lanes)).max(4) as u16;
     }
     settings
 }

@@ -71,11 +71,11 @@ impl Setting {
     }
 
     fn link(&self) -> Settings {
-        let usual = profile::settings(&self.profile, self.rtt);
+        let usual = profile::settings(&self.profile, self.rtt, self.lanes);
         let (window_bytes, batch) =
             (self.window.unwrap_or(usual.window_bytes), self.batch.unwrap_or(usual.batch));
         let timeout = self.timeout.unwrap_or(usual.timeout);
-        Settings { mtu: self.mtu, window_bytes, batch, timeout, lanes: self.lanes, ..usual }
+        Settings { mtu: self.mtu, window_bytes, batch, timeout, ..usual }
     }
 
     pub(crate) fn is_impaired(&self) -> bool {

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use dxpu_cuda_wire::settings::{PATH, Settings, Tally};
 use dxpu_fabric::transport::Impairment;
+use dxpu_model::Profile;
 use dxpu_proxy_host::local::Options;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
@@ -46,9 +47,9 @@ pub(crate) struct Args {
     /// Add delay until a read's whole round trip takes this long, such as 6.8us
     #[arg(long, value_parser = units::time, value_name = "TIME")]
     rtt: Option<Duration>,
-    /// Threads at each end that carry the frames over udp or eth, up to 8; shm has one
-    #[arg(long, default_value_t = 1, value_parser = network::lanes(), value_name = "N")]
-    lanes: u8,
+    /// Threads at each end that carry copies, up to 8 [default: by this machine's cores]
+    #[arg(long, value_parser = network::lanes(), value_name = "N")]
+    lanes: Option<u8>,
     /// How copies reach the device
     #[arg(long, value_enum, default_value = "reads")]
     copy_in: CopyIn,
@@ -77,6 +78,16 @@ pub(crate) fn run(args: Args, out: Output) -> anyhow::Result<()> {
     child::exit_like(run_program(args, out)?)
 }
 
+/// As many as leave a core for each, and for the program, even if the box is on this machine.
+fn usual_lanes(profile: &Profile) -> u8 {
+    // Read-ahead needs a path with one lane, and a device with small reads gains more from it.
+    if profile.read_ahead && profile.tags * profile.read_size < 1 << 20 {
+        return 1;
+    }
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    (cores.saturating_sub(4) / 2).clamp(1, 6) as u8
+}
+
 fn run_program(args: Args, out: Output) -> anyhow::Result<ExitStatus> {
     if args.rtt.is_some_and(|rtt| rtt > LONGEST_RTT) {
         return Err(Usage(format!("--rtt can be at most {LONGEST_RTT:?}")).into());
@@ -96,10 +107,11 @@ fn run_program(args: Args, out: Output) -> anyhow::Result<ExitStatus> {
     let options = Options {
         socket: loan.socket.clone(),
         gpu: Some(loan.gpu.id.clone()),
-        settings: dxpu_fabric::Settings {
-            lanes: args.lanes,
-            ..profile::settings(&profile, args.rtt)
-        },
+        settings: profile::settings(
+            &profile,
+            args.rtt,
+            args.lanes.unwrap_or(usual_lanes(&profile)),
+        ),
         round_trip: args.rtt,
         impairment: args.rtt.map(|_| Impairment::default()),
         read_ahead: profile.read_ahead,

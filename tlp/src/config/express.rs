@@ -76,6 +76,22 @@ impl Express {
         Self(at)
     }
 
+    /// Lets an endpoint be told that it may use all function numbers as Requester IDs (§7.5.3.3),
+    /// and leave the requests of each unordered with the others' (§2.4.1).
+    pub fn add_phantoms(self, space: &mut ConfigSpace) {
+        let caps = space.get(self.0 + DEVICE_CAPS, 4) | CAN_SEVEN_PHANTOMS;
+        space.define(self.0 + DEVICE_CAPS, 4, caps, 0);
+        space.allow(self.0 + DEVICE_CONTROL, 2, PHANTOM_FUNCTIONS);
+        space.allow(self.0 + DEVICE_CONTROL_2, 2, ID_ORDERED_REQUESTS);
+    }
+
+    /// Whether it has been told so.
+    pub fn has_phantoms(self, space: &ConfigSpace) -> bool {
+        space.has(self.0 + DEVICE_CONTROL, PHANTOM_FUNCTIONS)
+            && space.has(self.0 + DEVICE_CONTROL, RELAXED_ORDERING)
+            && space.has(self.0 + DEVICE_CONTROL_2, ID_ORDERED_REQUESTS)
+    }
+
     /// A Function Level Reset. What belongs to the link outlasts it (§6.6.2).
     pub fn reset_function(self, space: &mut ConfigSpace) {
         let kept = [

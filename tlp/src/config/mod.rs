@@ -150,6 +150,12 @@ impl ConfigSpace {
         self.set(offset, bytes, value);
     }
 
+    /// Lets software write `bits` of a register too.
+    fn allow(&mut self, offset: u16, bytes: usize, bits: u32) {
+        let (shift, mask) = lane(offset, bytes);
+        self.dword(offset).writable |= bits << shift & mask;
+    }
+
     /// Makes `bits` of a register write-1-to-clear.
     pub fn define_clearable(&mut self, offset: u16, bytes: usize, bits: u32) {
         let (shift, mask) = lane(offset, bytes);

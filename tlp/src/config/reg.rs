@@ -77,6 +77,7 @@ pub mod cap {
 pub mod express {
     pub const FLAGS: u16 = 0x02;
     pub const DEVICE_CAPS: u16 = 0x04;
+    pub const CAN_SEVEN_PHANTOMS: u32 = 3 << 3;
     pub const CAN_EXTENDED_TAGS: u32 = 1 << 5;
     pub const CAN_RESET: u32 = 1 << 28;
     pub const DEVICE_CONTROL: u16 = 0x08;
@@ -87,6 +88,7 @@ pub mod express {
     pub const RELAXED_ORDERING: u32 = 1 << 4;
     pub const MAX_PAYLOAD_SHIFT: u32 = 5;
     pub const EXTENDED_TAGS: u32 = 1 << 8;
+    pub const PHANTOM_FUNCTIONS: u32 = 1 << 9;
     pub const MAX_READ_SHIFT: u32 = 12;
     pub const START_RESET: u32 = 1 << 15;
     pub const DEVICE_STATUS: u16 = 0x0a;
@@ -115,6 +117,7 @@ pub mod express {
     pub const DEVICE_CONTROL_2: u16 = 0x28;
     pub const DISABLE_TIMEOUT: u32 = 1 << 4;
     pub const BLOCK_ATOMICS: u32 = 1 << 7;
+    pub const ID_ORDERED_REQUESTS: u32 = 1 << 8;
     pub const TEN_BIT_TAGS: u32 = 1 << 12;
     pub const LINK_CAPS_2: u16 = 0x2c;
     pub const LINK_CONTROL_2: u16 = 0x30;

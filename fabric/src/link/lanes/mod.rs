@@ -1,165 +1,136 @@
 //! More threads for one path.
 //!
-//! Lane 0 is the owner's own thread. Each other lane has a thread and a socket, and does for its
-//! share of the frames what costs most: system calls, encryption and checking CRCs. To the sender a
-//! lane is one more cable. All lanes share one sequence of frames, which keeps PCIe's order.
+//! Lane 0 is the owner's own. Each other lane is a link of its own, with a thread and a transport,
+//! and shares only the epoch: it begins without a handshake, on lane 0's terms, and ends with it.
+//! Nothing on the way of a TLP is shared, so a path's speed grows with its lanes.
 
 mod bell;
-mod worker;
+mod thread;
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use std::{io, mem, thread};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::thread::{Builder, JoinHandle};
+use std::{io, mem};
 
-use dxpu_tlp::memory::Span;
+use dxpu_tlp::Lane;
 
-use self::bell::{Bell, Belled};
-use self::worker::Worker;
-use super::Key;
-use super::wire::{Received, Wire};
+pub(super) use self::bell::Bell;
+use super::handshake::Role;
+use super::wire::Wire;
+use super::{Down, Link};
 use crate::Counters;
-use crate::frame::{Header, MAX_FRAME, Route, Terms};
-use crate::transport::{self, Transport};
+use crate::frame::{Header, Terms};
 
-/// Frames that the lanes may have checked in advance. More wait in their sockets.
-const INBOX: usize = 256;
-/// Bursts that may wait for one lane; more are lost.
-const OUTBOX: isize = 256;
-
-type Buffer = Box<[u8; MAX_FRAME]>;
-
-/// Frames for one cable, end to end.
+/// What the lanes have to tell their owner.
 #[derive(Default)]
-struct Burst {
-    bytes: Vec<u8>,
-    lengths: Vec<usize>,
-    padded_to: usize,
+struct News {
+    counters: Counters,
+    failure: Option<Down>,
 }
 
-enum Order {
-    Begin { epoch: u32, terms: Terms },
-    Send(Burst),
+#[derive(Default)]
+struct Shared {
+    news: Mutex<News>,
+    has_news: AtomicBool,
+    stop: AtomicBool,
 }
 
-enum News {
-    /// Intact, authentic traffic.
-    Frame(Header, Buffer),
-    Dropped(Box<Counters>),
+impl Shared {
+    fn news(&self) -> MutexGuard<'_, News> {
+        self.news.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
-/// The owner's side of a lane. What passes in one direction returns empty in the other.
-struct Lane {
-    orders: Sender<Order>,
-    bell: Arc<Bell>,
-    bursts: Receiver<Burst>,
-    buffers: Sender<Buffer>,
-}
-
+/// An epoch's further lanes.
 pub(super) struct Lanes {
-    /// From lane 1 on.
-    lanes: Vec<Lane>,
-    inbox: Receiver<News>,
-    to_inbox: SyncSender<News>,
-    bell: Arc<Bell>,
-    /// Frames taken since lane 0 last had a turn.
-    run: u8,
+    /// Until they are started.
+    idle: Vec<Link>,
+    threads: Vec<(JoinHandle<()>, Waker)>,
+    shared: Arc<Shared>,
+    /// The process that has the threads: a forked child has not.
+    process: u32,
 }
 
-impl Wire {
-    /// Opens lanes until there are `wanted`, or the transport or the system has no more. Returns
-    /// how many of those there are. `route` is that of the frames which arrive.
-    pub(super) fn open_lanes(&mut self, wanted: u8, route: Route, key: Option<Key>) -> u8 {
-        let count = |wire: &Self| wire.lanes.as_ref().map_or(1, |it| it.lanes.len() as u8 + 1);
-        while count(self) < wanted && self.open_lane(count(self), route, key).is_ok() {}
+impl Link {
+    /// Opens lanes for the next epoch until there are `wanted`, or the transport or the system has
+    /// no more. Returns how many of those there are.
+    pub(super) fn open_lanes(&mut self, wanted: u8) -> u8 {
+        let count = |link: &Self| link.spare_lanes.len() as u8 + 1;
+        while count(self) < wanted && self.open_lane(count(self)).is_ok() {}
         count(self).min(wanted)
     }
 
-    fn open_lane(&mut self, number: u8, route: Route, key: Option<Key>) -> io::Result<()> {
-        let (mut transport, bell) = (self.transport.lane(number)?, Bell::new()?);
-        transport.expect(route);
-        let lanes = match &mut self.lanes {
-            Some(lanes) => lanes,
-            none => {
-                let (bell, (to_inbox, inbox)) = (Bell::new()?, mpsc::sync_channel(INBOX));
-                let [meanwhile, _] = transport::pair();
-                let own = mem::replace(&mut self.transport, meanwhile);
-                self.transport = Box::new(Belled(own, bell.clone()));
-                none.insert(Box::new(Lanes { lanes: Vec::new(), inbox, to_inbox, bell, run: 0 }))
-            }
-        };
-        let transport: Box<dyn Transport> = Box::new(Belled(transport, bell.clone()));
-        let (orders, bursts, buffers) = (mpsc::channel(), mpsc::channel(), mpsc::channel());
-        let worker = Worker {
-            wire: Self::new(transport, number, key, self.now),
-            route,
-            orders: orders.1,
-            bell: bell.clone(),
-            bursts: bursts.0,
-            buffers: buffers.1,
-            news: lanes.to_inbox.clone(),
-            owner: lanes.bell.clone(),
-        };
-        thread::Builder::new().name(format!("lane-{number}")).spawn(|| worker.run())?;
-        lanes.lanes.push(Lane { orders: orders.0, bell, bursts: bursts.1, buffers: buffers.0 });
+    fn open_lane(&mut self, number: u8) -> io::Result<()> {
+        if self.bell.is_none() {
+            self.bell = Some(Bell::new()?);
+        }
+        let (transport, bell) = (self.wire.transport.lane(number)?, Bell::new()?);
+        let role = if let Role::Calling(_) = self.role { Role::Host } else { self.role };
+        let wire = Wire::new(transport, number, self.settings.key, self.wire.now);
+        let mut lane = Self::new(wire, self.route, self.settings, role);
+        lane.bell = Some(bell);
+        self.spare_lanes.push(lane);
         Ok(())
     }
-}
 
-impl Lane {
-    fn order(&self, order: Order) {
-        // The thread ends only after us.
-        let _ = self.orders.send(order);
-        self.bell.ring();
+    /// Begins this epoch on the lanes that were opened for it.
+    pub(super) fn begin_lanes(
+        &mut self,
+        terms: Terms,
+        credits: [u32; 3],
+        peer: &Header,
+    ) -> Option<Box<Lanes>> {
+        let mut idle = mem::take(&mut self.spare_lanes);
+        idle.truncate(usize::from(terms.lanes) - 1);
+        idle.retain_mut(|lane| {
+            (lane.epoch, lane.wire.now) = (self.epoch, self.wire.now);
+            lane.begin(terms, credits, peer)
+        });
+        let (threads, shared, process) = (Vec::new(), Arc::default(), std::process::id());
+        (!idle.is_empty()).then(|| Box::new(Lanes { idle, threads, shared, process }))
+    }
+
+    /// Starts the threads of the further lanes that this epoch has. `make` gets the wakers of this
+    /// link's thread and of theirs, and returns what runs on them. They end before the epoch does.
+    pub fn start_lanes(&mut self, make: impl FnOnce(&Waker, &[Waker]) -> Vec<Box<dyn Lane>>) {
+        let lanes = self.session.as_mut().and_then(|session| session.lanes.as_mut());
+        let Some(lanes) = lanes.filter(|lanes| !lanes.idle.is_empty()) else { return };
+        let waker = |bell: &Option<Arc<Bell>>| Waker::from(bell.clone().expect("opened with one"));
+        let wakers: Vec<_> = lanes.idle.iter().map(|lane| waker(&lane.bell)).collect();
+        let ends = make(&waker(&self.bell), &wakers);
+        for ((mut link, end), own) in lanes.idle.drain(..).zip(ends).zip(wakers) {
+            let (shared, owner) = (Arc::clone(&lanes.shared), waker(&self.bell));
+            link.set_time(self.wire.now);
+            let builder = Builder::new().name(format!("lane-{}", link.wire.lane));
+            // A lane without a thread never answers, and so is never used.
+            let thread = builder.spawn(move || thread::run(link, end, &shared, &owner));
+            lanes.threads.extend(thread.map(|thread| (thread, own)));
+        }
     }
 }
 
 impl Lanes {
-    pub(super) fn begin(&self, epoch: u32, terms: Terms) {
-        self.lanes.iter().for_each(|lane| lane.order(Order::Begin { epoch, terms }));
-    }
-
-    /// The lane gets a copy, since an acknowledgement may free the frames before it has sent them.
-    pub(super) fn send(&self, lane: u8, frames: &[Span<'_>], padded_to: usize) {
-        let lane = &self.lanes[usize::from(lane) - 1];
-        if lane.bell.waiting() < OUTBOX {
-            let Burst { mut bytes, mut lengths, .. } = lane.bursts.try_recv().unwrap_or_default();
-            bytes.clear();
-            lengths.clear();
-            frames.iter().for_each(|frame| frame.append_to(&mut bytes));
-            lengths.extend(frames.iter().map(Span::len));
-            lane.order(Order::Send(Burst { bytes, lengths, padded_to }));
+    /// Adds what they have counted. Fails if one that was in use is down.
+    #[inline]
+    pub(super) fn check(&self, counters: &mut Counters) -> Result<(), Down> {
+        let has_news = &self.shared.has_news;
+        if !(has_news.load(Ordering::Relaxed) && has_news.swap(false, Ordering::Acquire)) {
+            return Ok(());
         }
-    }
-
-    /// What a lane has received, with its records in `buffer`. `None` gives lane 0 a turn.
-    pub(super) fn receive(
-        &mut self,
-        buffer: &mut Buffer,
-        counters: &mut Counters,
-    ) -> Option<Received> {
-        self.run = (self.run + 1) % 16;
-        let news = (self.run != 0).then(|| self.inbox.try_recv().ok())??;
-        self.bell.taken();
-        Some(match news {
-            News::Frame(header, full) => {
-                let empty = mem::replace(buffer, full);
-                let _ = self.lanes[usize::from(header.lane) - 1].buffers.send(empty);
-                Received::Frame(header)
-            }
-            News::Dropped(dropped) => {
-                counters.add(&dropped);
-                Received::Dropped
-            }
-        })
+        let news = mem::take(&mut *self.shared.news());
+        counters.add(&news.counters);
+        news.failure.map_or(Ok(()), Err)
     }
 }
 
 impl Drop for Lanes {
-    /// The threads are not joined: after a fork they do not exist.
     fn drop(&mut self) {
-        for Lane { orders, bell, .. } in self.lanes.drain(..) {
-            drop(orders);
-            bell.ring();
+        if self.process != std::process::id() {
+            return mem::forget(mem::take(&mut self.threads));
         }
+        self.shared.stop.store(true, Ordering::SeqCst);
+        self.threads.iter().for_each(|(_, waker)| waker.wake_by_ref());
+        self.threads.drain(..).for_each(|(thread, _)| drop(thread.join()));
     }
 }

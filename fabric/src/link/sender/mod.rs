@@ -26,8 +26,6 @@ const LOAD_STEP: usize = 8 << 10;
 const EAGER_BATCH: u16 = 64;
 /// No more than the answer to a read of 128 bytes.
 const SMALL_RECORD: usize = 160;
-/// Fewer bytes than this are sent sooner by the owner than by another lane.
-const BULK: usize = 8 << 10;
 
 /// What the receiving half wants the peer to know. Every frame carries it.
 pub(super) struct Feedback {
@@ -55,9 +53,8 @@ pub(super) struct Sender {
     /// What all headers of this epoch share.
     template: Header,
     terms: Terms,
-    /// Lane 0's, then lane 1's, and so on.
     cables: Box<[Cable]>,
-    /// The cable on which the peer was last heard, as lane 0 uses it.
+    /// The cable on which the peer was last heard.
     home: usize,
     /// The number of the oldest frame, and how many from it on have been transmitted.
     base: u32,
@@ -79,11 +76,6 @@ pub(super) struct Sender {
     stuck: (Time, u32),
 }
 
-#[inline]
-fn cable_index(terms: &Terms, header: &Header) -> usize {
-    usize::from(header.lane) * usize::from(terms.links) + usize::from(header.link)
-}
-
 impl Sender {
     /// `peer` is the `Hello` or `Welcome` that began the epoch.
     pub(super) fn new(
@@ -94,8 +86,8 @@ impl Sender {
         wire: &mut Wire,
     ) -> Self {
         let (home, exact) = (peer.link.min(terms.links - 1), wire.transport.limits().exact_mtu);
-        let places =
-            (0..terms.lanes).flat_map(|lane| (0..terms.links).map(move |link| (lane, link)));
+        // Only lane 0 has had a handshake, which shows one cable to work.
+        let works = |link| link == home && template.lane == 0;
         let is_shared = wire.transport.limits().is_shared_memory;
         let is_eager = is_shared && terms.batch <= EAGER_BATCH;
         let mut sender = Self {
@@ -114,8 +106,8 @@ impl Sender {
             },
             template,
             terms,
-            cables: places
-                .map(|place| Cable::new(&terms, place, place == (0, home), exact))
+            cables: (0..terms.links)
+                .map(|link| Cable::new(&terms, link, works(link), exact))
                 .collect(),
             home: home.into(),
             base: 0,
@@ -149,10 +141,7 @@ impl Sender {
     fn fit_frames(&mut self, wire: &mut Wire) {
         let up = || self.cables.iter().filter(|cable| cable.up);
         let size = up().map(|cable| cable.mtu.proven).min().unwrap_or(MIN_FRAME);
-        let (links, lanes) =
-            up().fold((0u8, 0u8), |(a, b), it| (a | 1 << it.link, b | 1 << it.lane));
-        wire.counters.path_cables = links.count_ones().into();
-        wire.counters.path_lanes = lanes.count_ones().into();
+        wire.counters.path_cables = up().count() as u64;
         wire.counters.path_mtu = (size + wire.transport.limits().overhead) as u64;
         self.framer.limit(size - wire.overhead());
     }
@@ -225,7 +214,6 @@ impl Sender {
         feedback.due = Time::NEVER;
         cable.stamp += 1;
         Header {
-            lane: cable.lane,
             link: cable.link,
             ack: feedback.ack,
             stamp: cable.stamp,
@@ -246,7 +234,7 @@ impl Sender {
 
     /// The cable for a frame of this size, unless those that could take it are congested.
     #[inline]
-    fn choose(&mut self, bytes: usize, bulk: bool) -> Option<usize> {
+    fn choose(&mut self, bytes: usize) -> Option<usize> {
         let chosen = if let [only] = &*self.cables {
             only.has_room().then_some(0)
         } else {
@@ -255,7 +243,7 @@ impl Sender {
             let fit = up().filter(|(_, it)| it.has_room() && it.mtu.proven >= bytes.min(widest));
             let rank = |(link, cable): &(usize, &Cable)| {
                 let load = cable.in_flight / LOAD_STEP;
-                (!cable.mtu.wants_probe(), bulk == (cable.lane == 0), load, *link != self.home)
+                (!cable.mtu.wants_probe(), load, *link != self.home)
             };
             fit.min_by_key(rank).map(|(link, _)| link)
         };
@@ -294,20 +282,18 @@ impl Sender {
 
     /// Sends the lost frames and then the new ones, as far as the windows allow.
     fn transmit(&mut self, wire: &mut Wire) {
-        let fresh = std::mem::take(&mut self.framer.fresh_bytes);
+        self.framer.fresh_bytes = 0;
         while let Some(index) = self.next_frame() {
             let bytes = self.framer.frames[index].length + wire.overhead();
-            let bulk = fresh >= BULK || self.framer.frames.len() > self.transmitted + GROUP / 8;
-            let Some(link) = self.choose(bytes, bulk && self.lost.is_empty()) else { return };
-            let lane = self.cables[link].lane;
+            let Some(link) = self.choose(bytes) else { return };
             let probe = self.cables[link].mtu.wants_probe() && self.lost.is_empty();
             let first = self.launch(index, link, probe, wire);
             if probe {
                 let size = self.cables[link].mtu.probe();
-                wire.send(lane, &[self.framer.ring.span(first.0, first.1)], size);
+                wire.send(&[self.framer.ring.span(first.0, first.1)], size);
                 self.cables[link].ask();
             } else if self.next_frame().is_none() {
-                wire.send(lane, &[self.framer.ring.span(first.0, first.1)], 0);
+                wire.send(&[self.framer.ring.span(first.0, first.1)], 0);
             } else {
                 self.transmit_group(first, link, wire);
             }
@@ -334,7 +320,7 @@ impl Sender {
         for (span, &(offset, length)) in spans.iter_mut().zip(&places[..count]) {
             *span = self.framer.ring.span(offset, length);
         }
-        wire.send(self.cables[link].lane, &spans[..count], 0);
+        wire.send(&spans[..count], 0);
     }
 
     /// Sends an `Ack` frame. `held` has a bit for each frame that waits behind a gap.
@@ -387,11 +373,9 @@ impl Sender {
     /// Notes that a frame of this epoch has arrived. Returns `false` for a replay.
     #[inline]
     pub(super) fn note_arrival(&mut self, header: &Header, wire: &mut Wire) -> bool {
-        let cable = &mut self.cables[cable_index(&self.terms, header)];
+        let cable = &mut self.cables[usize::from(header.link)];
         if cable.arrivals.is_empty() {
-            if header.lane == 0 {
-                wire.transport.adopt_sender();
-            }
+            wire.transport.adopt_sender();
             if !cable.up {
                 cable.ask();
             }

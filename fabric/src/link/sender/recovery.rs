@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use dxpu_tlp::Time;
 
-use super::{ACK_DELAY, Lost, Sender, cable_index};
+use super::{ACK_DELAY, Lost, Sender};
 use crate::frame::{Header, Kind, after};
 use crate::link::cable::{Cable, Flight};
 use crate::link::wire::Wire;
@@ -109,7 +109,7 @@ impl Sender {
                 self.starved[class] &= !self.has_credit(class);
             }
         }
-        let cable = &mut self.cables[cable_index(&self.terms, header)];
+        let cable = &mut self.cables[usize::from(header.link)];
         let heard = cable.hear_echo(header.echo);
         if heard && !std::mem::replace(&mut cable.up, true) {
             self.fit_frames(wire);
@@ -137,7 +137,7 @@ impl Sender {
     /// Ends the flights on cable `link` whose fate `header` tells.
     #[inline]
     fn settle(&mut self, link: usize, header: &Header, held: &[u8], wire: &mut Wire) {
-        let own = link == cable_index(&self.terms, header);
+        let own = link == usize::from(header.link);
         while let Some(&flight) = self.cables[link].flights.front() {
             let index = flight.sequence.wrapping_sub(self.base) as usize;
             let arrived = after(self.base, flight.sequence)

@@ -1,14 +1,15 @@
 //! Frames through shared memory, between two processes of one machine.
 //!
 //! The host makes the memory and passes it over a Unix socket. After that the socket only wakes a
-//! sleeping reader, and tells each end at once when the other has died.
+//! sleeping reader, and tells each end at once when the other has died. A further lane is another
+//! such connection, whose socket the host passes over the first, behind the lane's number.
 
 mod distance;
 mod ring;
 mod socket;
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ use nix::sys::socket::{MsgFlags, send};
 
 use self::ring::{Reader, Writer};
 use super::{Limits, Transport};
+use crate::frame::MAX_LANES;
 use crate::unix;
 
 /// How often a thread that never sleeps looks at its sockets.
@@ -31,6 +33,8 @@ struct Connection {
     writer: Writer,
     reader: Reader,
     hung_up: bool,
+    /// At a box, by their number.
+    lanes: [Option<UnixStream>; MAX_LANES as usize],
 }
 
 impl Connection {
@@ -40,7 +44,30 @@ impl Connection {
         let (memory, size) = (Region::from(MmapRaw::map_raw(file)?), ring::SIZE as u64);
         let half = |side| memory.part(side * size, size).ok_or(io::ErrorKind::InvalidData);
         let (writer, reader) = (Writer::new(half(side)?), Reader::new(half(1 - side)?));
-        Ok(Self { socket, writer, reader, hung_up: false })
+        Ok(Self { socket, writer, reader, hung_up: false, lanes: Default::default() })
+    }
+
+    fn offer(socket: UnixStream) -> io::Result<Self> {
+        let file = socket::send_memory(&socket, 2 * ring::SIZE)?;
+        Self::new(socket, &file, 0)
+    }
+
+    /// Takes what is in the socket, or a part if the peer keeps it full.
+    fn read_socket(&mut self) {
+        let mut bytes = [0; 64];
+        for _ in 0..4 * MAX_LANES {
+            match socket::receive(&self.socket, &mut bytes) {
+                Ok((count @ 1.., fd)) => {
+                    if let Some((lane, fd)) =
+                        self.lanes.get_mut(usize::from(bytes[count - 1])).zip(fd)
+                    {
+                        *lane = Some(fd.into());
+                    }
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                _ => return self.hung_up = true,
+            }
+        }
     }
 }
 
@@ -61,23 +88,17 @@ impl Shm {
     }
 
     pub(super) fn connect(path: &Path) -> io::Result<Self> {
-        let stream = unix::connect(path)?;
-        let file = socket::send_memory(&stream, 2 * ring::SIZE)?;
-        let connection = Some(Connection::new(stream, &file, 0)?);
-        Ok(Self { listener: None, caller: None, connection, check_at: Time(0) })
+        Ok(Self::over(Connection::offer(unix::connect(path)?)?))
+    }
+
+    fn over(connection: Connection) -> Self {
+        Self { listener: None, caller: None, connection: Some(connection), check_at: Time(0) }
     }
 
     /// Returns an error if the connection was replaced: its epoch cannot go on.
     #[cold]
     fn check_sockets(&mut self) -> io::Result<()> {
-        if let Some(connection) = &mut self.connection {
-            connection.hung_up = match connection.socket.read(&mut [0; 64]) {
-                Ok(bytes) => bytes == 0,
-                Err(error) => {
-                    !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
-                }
-            };
-        }
+        self.connection.iter_mut().for_each(Connection::read_socket);
         if let Some(Ok((caller, _))) = self.listener.as_ref().map(|(listener, _)| listener.accept())
         {
             self.caller = Some(caller);
@@ -105,6 +126,22 @@ impl Transport for Shm {
             is_shared_memory: true,
             ..Limits::NONE
         }
+    }
+
+    fn lane(&mut self, lane: u8) -> io::Result<Box<dyn Transport>> {
+        let first = self.connection.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let connection = if self.listener.is_some() {
+            first.read_socket();
+            let socket = first.lanes[usize::from(lane)].take().ok_or(io::ErrorKind::NotFound)?;
+            let file = socket::receive_memory(&socket, 2 * ring::SIZE)?;
+            Connection::new(socket, &file, 1)?
+        } else {
+            let (own, theirs) = UnixStream::pair()?;
+            let connection = Connection::offer(own)?;
+            socket::send(&first.socket, &[lane], theirs.as_fd())?;
+            connection
+        };
+        Ok(Box::new(Self::over(connection)))
     }
 
     #[inline]

@@ -179,7 +179,12 @@ impl<C: Clock> HostProxy<C> {
     /// Serves what has arrived and sends what is waiting. Returns whether anything had arrived.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        self.poll_at(self.clock.now())
+        let now = self.clock.now();
+        // Over a socket, looking for what has arrived would first cost a system call.
+        if self.switch.links().iter().any(Link::has_unsent) {
+            self.switch.flush(now);
+        }
+        self.poll_at(now)
     }
 
     #[inline]

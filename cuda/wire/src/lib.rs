@@ -20,13 +20,15 @@ mod queue;
 pub mod settings;
 mod status;
 mod table;
+mod wake;
 
 pub use decode::Frame;
 pub use encode::Host;
 pub use handles::{Handles, Kind};
-pub use queue::{Backoff, Bell, Queue, Record, records};
+pub use queue::{Apart, Queue, Record, records};
 pub use status::{Result, Status};
 pub use table::{Call, Library, MAX_PARAMS, Mode, Param};
+pub use wake::{Backoff, Bell};
 
 /// The version of the command set. Adding a row does not change it: a box answers an opcode that
 /// it does not know with "not supported".

@@ -1,12 +1,11 @@
 //! Handing commands from one thread to another, as both ends do.
+//!
+//! A cache line takes up to 0.2 µs from one core to another, and a call that waits crosses four
+//! queues. So the consumer polls the very line that the next command will arrive in, and shares no
+//! lock or counter with the producers on the way.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
-use std::sync::{LazyLock, Mutex, PoisonError};
-use std::time::{Duration, Instant};
-
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A command in a [`Queue`].
 #[derive(Clone, Copy)]
@@ -19,39 +18,134 @@ pub struct Record<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Commands laid end to end, taken all at once: nothing is allocated for each.
+const HEAD: usize = 12;
+/// Lines of the ring, and the most that one command takes of them.
+const LINES: usize = 1024;
+const LONGEST: usize = 80;
+/// Bytes of a command in each line.
+const PAYLOAD: usize = 56;
+
 #[derive(Default)]
-pub struct Queue {
-    bytes: Mutex<Vec<u8>>,
-    length: AtomicUsize,
+#[repr(align(64))]
+struct Line {
+    /// In a command's first line: the count of lines ever written, up to that command's last.
+    end: AtomicU64,
+    words: [AtomicU64; PAYLOAD / 8],
 }
 
-const HEAD: usize = 12;
+/// Keeps what one thread writes away from what another reads.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Apart<T>(pub T);
+
+#[derive(Default)]
+struct Tail {
+    written: u64,
+    /// The consumer's count when it was last looked at.
+    read: u64,
+    /// Commands that come after all of the ring's: too long for it, or it was full.
+    spill: Vec<u8>,
+}
+
+/// For any number of producers and one consumer. Nothing is allocated for each command.
+pub struct Queue {
+    lines: Box<[Line]>,
+    tail: Apart<Mutex<Tail>>,
+    read: Apart<AtomicU64>,
+    spilt: Apart<AtomicUsize>,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        let (tail, read, spilt) = Default::default();
+        Self { lines: (0..LINES).map(|_| Line::default()).collect(), tail, read, spilt }
+    }
+}
 
 impl Queue {
-    /// Appends a command.
+    fn tail(&self) -> MutexGuard<'_, Tail> {
+        self.tail.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn line(&self, number: u64) -> &Line {
+        &self.lines[number as usize % LINES]
+    }
+
+    /// Appends a command. To wake a consumer that may sleep is the caller's job.
     pub fn push(&self, record: Record<'_>) {
         let head = [record.opcode.into(), record.id, record.bytes.len() as u32];
-        let mut bytes = self.bytes.lock().unwrap_or_else(PoisonError::into_inner);
-        bytes.extend_from_slice(bytemuck::bytes_of(&head));
-        bytes.extend_from_slice(record.bytes);
-        // Sequentially consistent, so that a consumer about to sleep sees this or is seen.
-        self.length.store(bytes.len(), Ordering::SeqCst);
+        let (head, count) =
+            (bytemuck::bytes_of(&head), (HEAD + record.bytes.len()).div_ceil(PAYLOAD));
+        let mut tail = self.tail();
+        let (first, end) = (tail.written, tail.written + count as u64);
+        if end - tail.read > LINES as u64 {
+            tail.read = self.read.0.load(Ordering::Acquire);
+        }
+        if count > LONGEST || end - tail.read > LINES as u64 || !tail.spill.is_empty() {
+            tail.spill.extend_from_slice(head);
+            tail.spill.extend_from_slice(record.bytes);
+            return self.spilt.0.store(tail.spill.len(), Ordering::Release);
+        }
+        let fill = |number: u64, head: &[u8], bytes: &[u8]| {
+            let mut words = [0; PAYLOAD / 8];
+            let (start, rest) = bytemuck::bytes_of_mut(&mut words).split_at_mut(head.len());
+            start.copy_from_slice(head);
+            rest[..bytes.len()].copy_from_slice(bytes);
+            let line = self.line(number).words.iter().zip(words);
+            line.for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        };
+        // The line that is polled goes last, so that it is taken from the consumer only once.
+        let (start, rest) = record.bytes.split_at(record.bytes.len().min(PAYLOAD - HEAD));
+        (first + 1..)
+            .zip(rest.chunks(PAYLOAD))
+            .for_each(|(number, bytes)| fill(number, &[], bytes));
+        fill(first, head, start);
+        self.line(first).end.store(end, Ordering::Release);
+        tail.written = end;
     }
 
-    /// How many bytes wait.
+    /// How many bytes wait, beyond the 56 KiB that the ring holds.
     pub fn backlog(&self) -> usize {
-        self.length.load(Ordering::SeqCst)
+        self.spilt.0.load(Ordering::Acquire)
     }
 
-    /// Replaces `batch` with all that waits, for [`records`] to read.
+    /// Replaces `batch` with commands that wait, for [`records`] to read.
     pub fn take(&self, batch: &mut Vec<u8>) {
         batch.clear();
-        if self.backlog() > 0 {
-            batch.shrink_to(1 << 20);
-            let mut bytes = self.bytes.lock().unwrap_or_else(PoisonError::into_inner);
-            std::mem::swap(&mut *bytes, batch);
-            self.length.store(0, Ordering::SeqCst);
+        self.take_ring(batch);
+        if batch.is_empty() && self.backlog() > 0 {
+            let mut tail = self.tail();
+            // More may have come before the first that was spilt.
+            self.take_ring(batch);
+            if batch.is_empty() {
+                batch.shrink_to(1 << 20);
+                std::mem::swap(&mut tail.spill, batch);
+                self.spilt.0.store(0, Ordering::Release);
+            }
+        }
+    }
+
+    /// Stops after a command that is waited for: a look behind it would cost another cache miss.
+    fn take_ring(&self, batch: &mut Vec<u8>) {
+        let mut read = self.read.0.load(Ordering::Relaxed);
+        let before = read;
+        while let end = self.line(read).end.load(Ordering::Acquire)
+            && end > read
+        {
+            let start = batch.len();
+            for number in read..end {
+                let words = self.line(number).words.each_ref().map(|it| it.load(Ordering::Relaxed));
+                batch.extend_from_slice(bytemuck::bytes_of(&words));
+            }
+            let [_, id, length]: [u32; 3] = bytemuck::pod_read_unaligned(&batch[start..][..HEAD]);
+            batch.truncate(start + HEAD + length as usize);
+            read = end;
+            if id != 0 {
+                break;
+            }
+        }
+        if read != before {
+            self.read.0.store(read, Ordering::Release);
         }
     }
 }
@@ -65,76 +159,39 @@ pub fn records(mut batch: &[u8]) -> impl Iterator<Item = (Record<'_>, usize)> {
     })
 }
 
-/// Wakes a thread that sleeps on a descriptor, and costs no system call while it is awake.
-pub struct Bell {
-    event: EventFd,
-    armed: AtomicBool,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Bell {
-    /// A bell that is not armed.
-    pub fn new() -> io::Result<Self> {
-        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self { event, armed: AtomicBool::new(false) })
-    }
-
-    /// For the sleeper, who must then look for work once more before it sleeps.
-    pub fn arm(&self) {
-        // Fails only if the count is already zero.
-        let _ = self.event.read();
-        self.armed.store(true, Ordering::SeqCst);
-        fence(Ordering::SeqCst);
-    }
-
-    /// For the sleeper, once awake.
-    pub fn disarm(&self) {
-        self.armed.store(false, Ordering::SeqCst);
-    }
-
-    /// For whoever has just left work.
-    pub fn ring(&self) {
-        fence(Ordering::SeqCst);
-        if self.armed.load(Ordering::Relaxed) && self.armed.swap(false, Ordering::SeqCst) {
-            // Fails only if the count is full, and so already readable.
-            let _ = self.event.write(1);
-        }
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
-    }
-}
-
-/// Polls while an answer is likely to come soon. Waking a thread costs about 50 µs, many times
-/// what a call does.
-#[derive(Default)]
-pub struct Backoff {
-    since: Option<Instant>,
-}
-
-/// Whether the program, the pump and the box's two threads can each have a core, with some over.
-static ROOMY: LazyLock<bool> =
-    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= 6));
-
-impl Backoff {
-    /// Starts over, after some work was done.
-    pub fn reset(&mut self) {
-        self.since = None;
-    }
-
-    /// Lets a moment pass. Returns false once it is time to sleep instead.
-    pub fn pause(&mut self) -> bool {
-        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        let (spin, poll) = if *ROOMY { (2_000, 100_000) } else { (0, 500) };
-        if waited < Duration::from_micros(spin) {
-            std::hint::spin_loop();
-        } else if waited < Duration::from_micros(poll) {
-            std::thread::yield_now();
-        } else {
-            return false;
-        }
-        true
+    #[test]
+    fn each_producers_commands_arrive_whole_and_in_order_by_ring_and_spill() {
+        const COUNT: u32 = 20_000;
+        let command = |producer: u16, index: u32| {
+            let mut random = fastrand::Rng::with_seed(u64::from(producer) << 32 | u64::from(index));
+            let most = if random.u8(..) == 0 { 3 * LONGEST * PAYLOAD } else { 3 * PAYLOAD };
+            let mut bytes = vec![0; random.usize(..most)];
+            random.fill(&mut bytes);
+            (if random.bool() { index } else { 0 }, bytes)
+        };
+        let (queue, mut next, mut batch) = (&Queue::default(), [0; 2], Vec::new());
+        std::thread::scope(|scope| {
+            for opcode in 0..2 {
+                scope.spawn(move || {
+                    for (id, bytes) in (0..COUNT).map(|index| command(opcode, index)) {
+                        queue.push(Record { opcode, id, bytes: &bytes });
+                    }
+                });
+            }
+            while next != [COUNT; 2] {
+                queue.take(&mut batch);
+                for (record, _) in records(&batch) {
+                    let index = &mut next[usize::from(record.opcode)];
+                    assert_eq!((record.id, record.bytes.to_vec()), command(record.opcode, *index));
+                    *index += 1;
+                }
+            }
+        });
+        queue.take(&mut batch);
+        assert_eq!((batch.len(), queue.backlog()), (0, 0));
     }
 }

@@ -5,7 +5,6 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{Receiver, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use dxpu_cuda_wire::{Backoff, Bell, MAX_MESSAGE, Record, Status, VERSION, calls}
 use dxpu_tlp::memory::Region;
 use dxpu_tlp::{Delivery, Time};
 
+use super::mail::{self, Inbox};
 use super::mover::Mover;
 use super::staging::{Message, Release, Shared};
 use super::{Processor, worker};
@@ -36,7 +36,7 @@ pub(super) struct CudaExecutor {
 /// A session, as the data thread sees it.
 struct Open {
     shared: Arc<Shared>,
-    messages: Receiver<Message>,
+    messages: Inbox,
     worker: JoinHandle<()>,
     mover: Mover,
     /// The start of a long request.
@@ -62,7 +62,7 @@ impl CudaExecutor {
                 format!("the box speaks version {VERSION} of the CUDA commands, not {version}");
             return Err(io::Error::other(text));
         }
-        let (sender, messages) = channel();
+        let (sender, messages) = mail::open();
         let shared = Arc::new(Shared::new(&self.bar.memory(), sender, Arc::clone(&self.bell))?);
         let timed = flags as u32 & hello::TIMED != 0;
         let worker =
@@ -185,7 +185,7 @@ impl Open {
     /// Returns whether anything happened.
     fn poll(&mut self, io: &mut Io) -> bool {
         let mut progress = false;
-        while let Ok(message) = self.messages.try_recv() {
+        while let Some(message) = self.messages.try_receive() {
             progress = true;
             let lost = self.shared.lost.load(Ordering::Acquire);
             match message {

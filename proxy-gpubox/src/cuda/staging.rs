@@ -12,11 +12,13 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::mpsc::{Sender, SyncSender, sync_channel};
+use std::sync::mpsc::{SyncSender, sync_channel};
 
 use dxpu_cuda_wire::layout::{SLOT_SIZE, SLOTS, Transfer};
 use dxpu_cuda_wire::{Bell, Queue, Status};
 use dxpu_tlp::memory::Region;
+
+use super::mail::Outbox;
 
 const RING_BYTES: usize = SLOTS * SLOT_SIZE;
 /// The most rings in each direction.
@@ -134,7 +136,7 @@ pub(super) enum Message {
 pub(super) struct Shared {
     pub(super) rings: Vec<Ring>,
     pub(super) commands: Queue,
-    pub(super) messages: Sender<Message>,
+    pub(super) messages: Outbox,
     pub(super) bell: Arc<Bell>,
     /// The host has gone.
     pub(super) closed: AtomicBool,
@@ -148,11 +150,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(
-        bar: &Region,
-        messages: Sender<Message>,
-        bell: Arc<Bell>,
-    ) -> io::Result<Self> {
+    pub(super) fn new(bar: &Region, messages: Outbox, bell: Arc<Bell>) -> io::Result<Self> {
         let rings = Ring::all(bar)?;
         if rings.iter().all(Ring::is_outward) {
             return Err(io::Error::other("the device's memory BAR is under 16 MiB"));
@@ -162,8 +160,7 @@ impl Shared {
     }
 
     pub(super) fn send(&self, message: Message) {
-        // With the host gone there is nobody to tell.
-        let _ = self.messages.send(message);
+        self.messages.send(message);
         self.bell.ring();
     }
 

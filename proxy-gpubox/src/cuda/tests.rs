@@ -105,13 +105,18 @@ impl Host {
 
 /// Returns how many commands succeeded.
 fn survives(seed: u64) -> usize {
-    let ((sender, messages), (replier, replies)) = (channel(), channel());
+    let ((sender, mut messages), (replier, replies)) = (super::mail::open(), channel());
     let bell = Arc::new(Bell::new().unwrap());
     let shared = Arc::new(Shared::new(&Region::lazy(32 << 20).unwrap(), sender, bell).unwrap());
     // With no data thread, no copy waits for the network, and no hook for the host.
     shared.open_all();
+    let session = Arc::downgrade(&shared);
     thread::spawn(move || {
-        for message in messages {
+        while session.strong_count() > 0 {
+            let Some(message) = messages.try_receive() else {
+                thread::sleep(std::time::Duration::from_micros(20));
+                continue;
+            };
             let _ = match message {
                 Message::Complete { id, status, bytes } => replier.send((id, status, bytes)),
                 Message::Move(job) => replier.send((job.id, 0, Vec::new())),

@@ -93,6 +93,8 @@ fn refuse_all(shared: &Shared, status: Status, why: &str) {
         for (record, _) in records(&batch).filter(|(record, _)| record.id != 0) {
             shared.send(Message::Complete { id: record.id, status: status.0, bytes: why.into() });
         }
-        thread::park();
+        if batch.is_empty() {
+            thread::park();
+        }
     }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use dxpu_cuda_wire::layout::{BACKGROUND, notice};
-use dxpu_cuda_wire::{Backoff, Bell, Queue, Record, Result, Status, calls};
+use dxpu_cuda_wire::{Apart, Backoff, Bell, Queue, Record, Result, Status, calls};
 
 use crate::api::errors;
 use crate::ffi::{lock, say};
@@ -38,16 +38,22 @@ impl From<Result> for Reply {
     }
 }
 
-/// A command whose completion will come.
+/// A command whose completion will come. The pump's one write to it is what its waiter polls.
+#[repr(align(64))]
 pub(crate) struct Ticket {
-    status: OnceLock<u32>,
+    id: u32,
+    /// Its status and these flags, once it has ended.
+    outcome: AtomicU64,
     bytes: Mutex<Vec<u8>>,
     waiter: Option<Thread>,
 }
 
+const DONE: u64 = 1 << 32;
+const HAS_BYTES: u64 = 1 << 33;
+
 impl Ticket {
     pub(crate) fn is_done(&self) -> bool {
-        self.status.get().is_some()
+        self.outcome.load(Ordering::Acquire) != 0
     }
 
     /// Waits for a command that no thread was meant to wait for, and which is about to end.
@@ -61,15 +67,58 @@ impl Ticket {
     }
 
     fn finish(&self, status: u32, bytes: Vec<u8>) {
-        *lock(&self.bytes) = bytes;
-        let _ = self.status.set(status);
+        let mut outcome = DONE | u64::from(status);
+        if !bytes.is_empty() {
+            *lock(&self.bytes) = bytes;
+            outcome |= HAS_BYTES;
+        }
+        self.outcome.store(outcome, Ordering::Release);
         self.waiter.iter().for_each(Thread::unpark);
+    }
+}
+
+/// The pump's own table of the tickets that are out, so that a completion needs no shared lock.
+pub(super) struct Tickets<'a> {
+    link: &'a Link,
+    by_id: HashMap<u32, Arc<Ticket>>,
+    /// Let go of later, so that their waiters do not have to share their counts meanwhile.
+    finished: Vec<Arc<Ticket>>,
+}
+
+impl<'a> Tickets<'a> {
+    pub(super) fn new(link: &'a Link) -> Self {
+        Self { link, by_id: HashMap::new(), finished: Vec::new() }
+    }
+
+    /// Takes over the new ones. Best done while their commands are on their way.
+    pub(super) fn adopt(&mut self) {
+        self.finished.clear();
+        let mut pending = lock(&self.link.pending.0);
+        self.by_id.extend(pending.tickets.drain(..).map(|ticket| (ticket.id, ticket)));
+    }
+
+    pub(super) fn complete(&mut self, id: u32, status: u32, bytes: Vec<u8>) {
+        if id & BACKGROUND != 0 && status != 0 {
+            self.link.defer(Status(status), calls::Copy.opcode);
+        }
+        if !self.by_id.contains_key(&id) {
+            self.adopt();
+        }
+        self.finished.extend(self.by_id.remove(&id).inspect(|ticket| ticket.finish(status, bytes)));
+    }
+}
+
+impl Drop for Tickets<'_> {
+    /// Hands them back, for [`Link::end`].
+    fn drop(&mut self) {
+        lock(&self.link.pending.0).tickets.extend(self.by_id.drain().map(|(_, ticket)| ticket));
     }
 }
 
 #[derive(Default)]
 struct Pending {
-    tickets: HashMap<u32, Arc<Ticket>>,
+    /// Those that the pump has not taken over.
+    tickets: Vec<Arc<Ticket>>,
     last_id: u32,
     /// The status with which the pump ended, and why.
     ended: Option<(Status, String)>,
@@ -78,7 +127,7 @@ struct Pending {
 pub(crate) struct Link {
     pub(super) commands: Queue,
     pub(super) bell: Bell,
-    pending: Mutex<Pending>,
+    pending: Apart<Mutex<Pending>>,
     /// The status of every call from now on, or 0.
     lost: AtomicU32,
     /// The first failure of a posted call that has not been reported, or 0.
@@ -87,7 +136,7 @@ pub(crate) struct Link {
     pub(super) callbacks_run: AtomicUsize,
     pub(super) closing: AtomicBool,
     /// What the box printed, each with its notice.
-    printed: Mutex<Vec<(u32, Vec<u8>)>>,
+    printed: Apart<Mutex<Vec<(u32, Vec<u8>)>>>,
 }
 
 unsafe extern "C" {
@@ -123,7 +172,7 @@ impl Link {
 
     /// After a new context was made.
     pub(super) fn recover(&self) {
-        let pending = lock(&self.pending);
+        let pending = lock(&self.pending.0);
         self.deferred.store(0, Ordering::Release);
         self.lost
             .store(pending.ended.as_ref().map_or(0, |(status, _)| status.0), Ordering::Release);
@@ -143,15 +192,15 @@ impl Link {
     /// Sends a command for which this thread will wait, or else nobody will.
     pub(super) fn send(&self, opcode: u16, bytes: &[u8], awaited: bool) -> Arc<Ticket> {
         let waiter = awaited.then(thread::current);
-        let ticket = Arc::new(Ticket { status: OnceLock::new(), bytes: Mutex::default(), waiter });
-        let mut pending = lock(&self.pending);
+        let mut pending = lock(&self.pending.0);
+        pending.last_id = pending.last_id % (BACKGROUND - 1) + 1;
+        let id = pending.last_id | if awaited { 0 } else { BACKGROUND };
+        let ticket = Arc::new(Ticket { id, outcome: 0.into(), bytes: Mutex::default(), waiter });
         if let Some((status, why)) = &pending.ended {
             ticket.finish(status.0, why.clone().into());
             return ticket;
         }
-        pending.last_id = pending.last_id % (BACKGROUND - 1) + 1;
-        let id = pending.last_id | if awaited { 0 } else { BACKGROUND };
-        pending.tickets.insert(id, Arc::clone(&ticket));
+        pending.tickets.push(Arc::clone(&ticket));
         drop(pending);
         self.post(opcode, id, bytes);
         ticket
@@ -159,21 +208,22 @@ impl Link {
 
     pub(super) fn wait(&self, ticket: &Ticket) -> Reply {
         let mut backoff = Backoff::default();
-        let status = loop {
-            match ticket.status.get() {
-                Some(&status) => break status,
-                None if backoff.pause() => {}
-                None => thread::park(),
+        let outcome = loop {
+            match ticket.outcome.load(Ordering::Acquire) {
+                0 if backoff.pause() => {}
+                0 => thread::park(),
+                outcome => break outcome,
             }
         };
         self.flush_printed();
-        Reply { result: Status::check(status), bytes: std::mem::take(&mut lock(&ticket.bytes)) }
+        let bytes = (outcome & HAS_BYTES != 0).then(|| std::mem::take(&mut *lock(&ticket.bytes)));
+        Reply { result: Status::check(outcome as u32), bytes: bytes.unwrap_or_default() }
     }
 
     /// Through C's streams, to keep its place among the program's own output. On the program's
     /// thread, because a full pipe must not stall the pump.
     fn flush_printed(&self) {
-        let printed = std::mem::take(&mut *lock(&self.printed));
+        let printed = std::mem::take(&mut *lock(&self.printed.0));
         for (notice, bytes) in printed {
             // SAFETY: C's own streams, and a live buffer.
             unsafe {
@@ -184,15 +234,7 @@ impl Link {
     }
 
     pub(super) fn print(&self, notice: u32, bytes: Vec<u8>) {
-        lock(&self.printed).push((notice, bytes));
-    }
-
-    pub(super) fn complete(&self, id: u32, status: u32, bytes: Vec<u8>) {
-        if id & BACKGROUND != 0 && status != 0 {
-            self.defer(Status(status), calls::Copy.opcode);
-        }
-        let ticket = lock(&self.pending).tickets.remove(&id);
-        ticket.inspect(|ticket| ticket.finish(status, bytes));
+        lock(&self.printed.0).push((notice, bytes));
     }
 
     pub(super) fn defer(&self, status: Status, opcode: u16) {
@@ -213,13 +255,13 @@ impl Link {
 
     /// The pump has ended: fails every call that waits, and all to come.
     pub(super) fn end(&self, status: Status, why: String) {
-        let mut pending = lock(&self.pending);
+        let mut pending = lock(&self.pending.0);
         self.lose(status);
-        pending.tickets.drain().for_each(|(_, ticket)| ticket.finish(status.0, why.clone().into()));
+        pending.tickets.drain(..).for_each(|ticket| ticket.finish(status.0, why.clone().into()));
         pending.ended = Some((status, why));
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        lock(&self.pending).ended.is_some()
+        lock(&self.pending.0).ended.is_some()
     }
 }

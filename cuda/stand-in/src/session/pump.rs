@@ -17,7 +17,7 @@ use dxpu_tlp::Bus;
 use dxpu_tlp::memory::Region;
 
 use super::callbacks::Callbacks;
-use super::link::{Link, UNMAP};
+use super::link::{Link, Tickets, UNMAP};
 
 /// Where the `Transfer` lies in a `Copy` request: after its two words.
 const TRANSFER_AT: usize = 16;
@@ -32,6 +32,9 @@ pub(super) struct Pump<'a, B> {
     driver: Driver<B>,
     link: &'a Link,
     callbacks: &'a Callbacks,
+    tickets: Tickets<'a>,
+    /// Whether a command with a ticket has gone since they were last adopted.
+    sent_ticket: bool,
     batch: Vec<u8>,
     /// How much of the batch has gone, and how much of its next command.
     sent: usize,
@@ -57,6 +60,8 @@ impl<'a, B: Bus> Pump<'a, B> {
             driver,
             link,
             callbacks,
+            tickets: Tickets::new(link),
+            sent_ticket: false,
             batch,
             sent,
             sent_of_command,
@@ -92,6 +97,9 @@ impl<'a, B: Bus> Pump<'a, B> {
     fn step(&mut self) -> Result<bool, Error> {
         let mut busy = self.send_commands()? | self.send_answers()?;
         busy |= self.driver.bus().poll()?;
+        if std::mem::take(&mut self.sent_ticket) {
+            self.tickets.adopt();
+        }
         while let Some(completion) = self.driver.completion(CALL_QUEUE)? {
             let (id, status) = (completion.id as u32, completion.status);
             self.parts.extend_from_slice(completion.reply);
@@ -127,6 +135,7 @@ impl<'a, B: Bus> Pump<'a, B> {
                 break;
             }
             self.sent += size;
+            self.sent_ticket |= record.id != 0;
         }
         self.batch = batch;
         self.driver.ring(CALL_QUEUE)?;
@@ -223,7 +232,7 @@ impl<'a, B: Bus> Pump<'a, B> {
         if let Some(mapping) = self.mappings.remove(&id) {
             self.driver.bus().unmap(mapping.address)?;
         }
-        self.link.complete(id, status, bytes);
+        self.tickets.complete(id, status, bytes);
         Ok(())
     }
 

@@ -1,0 +1,58 @@
+//! The way of a [`Message`] to the data thread.
+//!
+//! A program waits for most completions, so those go in a [`Queue`], which is quicker than a
+//! channel. Any other message goes in the channel, and leaves a mark in the queue to keep its turn.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use dxpu_cuda_wire::layout::PART_SIZE;
+use dxpu_cuda_wire::{Queue, Record, records};
+
+use super::staging::Message;
+
+pub(super) struct Outbox(Arc<Queue>, Sender<Message>);
+
+pub(super) struct Inbox {
+    queue: Arc<Queue>,
+    others: Receiver<Message>,
+    batch: Vec<u8>,
+    taken: usize,
+}
+
+pub(super) fn open() -> (Outbox, Inbox) {
+    let (queue, (sender, others)) = (Arc::default(), channel());
+    (Outbox(Arc::clone(&queue), sender), Inbox { queue, others, batch: Vec::new(), taken: 0 })
+}
+
+impl Outbox {
+    pub(super) fn send(&self, message: Message) {
+        match message {
+            Message::Complete { id: id @ 1.., status: 0, bytes } if bytes.len() <= PART_SIZE => {
+                self.0.push(Record { opcode: 0, id, bytes: &bytes });
+            }
+            // With the host gone there is nobody to tell.
+            other => {
+                if self.1.send(other).is_ok() {
+                    self.0.push(Record { opcode: 0, id: 0, bytes: &[] });
+                }
+            }
+        }
+    }
+}
+
+impl Inbox {
+    pub(super) fn try_receive(&mut self) -> Option<Message> {
+        if self.taken == self.batch.len() {
+            self.queue.take(&mut self.batch);
+            self.taken = 0;
+        }
+        let (Record { id, bytes, .. }, size) = records(&self.batch[self.taken..]).next()?;
+        self.taken += size;
+        match id {
+            // It has been sent, but another thread may be halfway through the one before it.
+            0 => self.others.recv().ok(),
+            _ => Some(Message::Complete { id, status: 0, bytes: bytes.to_vec() }),
+        }
+    }
+}

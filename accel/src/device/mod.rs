@@ -174,14 +174,14 @@ impl Function for Accelerator {
         self.io.engine.retire(now);
         self.io.dealer.listen(&mut self.io.engine);
         self.hand_over_finished();
-        // The executor goes first too, so that a command which it put off sees the room made.
-        self.executor.poll(&mut self.io);
+        // The executor goes first, so that a command which it put off sees the room made.
+        let mut next = self.executor.poll(&mut self.io);
         for index in 0..QUEUES {
             if self.queues[index].has_commands() {
                 self.take_commands(index);
+                next = self.executor.poll(&mut self.io);
             }
         }
-        let mut next = self.executor.poll(&mut self.io);
         if self.io.dealer.has_lanes() {
             self.io.dealer.deal(now, &mut self.io.engine);
         }

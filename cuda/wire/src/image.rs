@@ -51,6 +51,33 @@ pub fn check(image: &[u8]) -> Result {
     }
 }
 
+/// Whether the image's kernels may call `printf` or `assert`. `true` where that cannot be seen.
+pub fn may_print(image: &[u8]) -> bool {
+    let calls = |name: &str| memchr::memmem::find(image, name.as_bytes()).is_some();
+    let is_fatbin = image.starts_with(&(FATBIN as u32).to_le_bytes());
+    is_fatbin && shows_its_code(image) != Some(true) || calls("vprintf") || calls("__assertfail")
+}
+
+/// Whether a fat binary's cubins, or if it has none all of its entries, are uncompressed.
+fn shows_its_code(fatbin: &[u8]) -> Option<bool> {
+    const PTX: u16 = 1;
+    const CUBIN: u16 = 2;
+    let mut rest =
+        fatbin.get(usize::from(u16::from_le_bytes(*fatbin.get(6..)?.first_chunk()?))..)?;
+    let (mut cubins, mut all) = (None, true);
+    while !rest.is_empty() {
+        let [start, payload, .., expanded]: [u64; 8] =
+            bytemuck::pod_read_unaligned(rest.get(..64)?);
+        let (kind, header, is_plain) = (start as u16, (start >> 32).max(64), expanded == 0);
+        match kind {
+            CUBIN => cubins = Some(cubins.unwrap_or(true) && is_plain),
+            _ => all &= kind == PTX && is_plain,
+        }
+        rest = rest.get(usize::try_from(header.checked_add(payload)?).ok()?..)?;
+    }
+    Some(cubins.unwrap_or(all))
+}
+
 /// Appends an input: its `CUjitInputType` and its length as 64-bit words, then its bytes, then 1 to
 /// 8 zeros, which end a text and align the next.
 pub fn add_link_input(inputs: &mut Vec<u8>, kind: u32, bytes: &[u8]) {
@@ -106,6 +133,33 @@ mod tests {
     }
 
     #[test]
+    fn an_image_may_print_unless_its_code_shows_that_it_does_not() {
+        // Each entry's kind, size when expanded, and payload, laid out as nvcc 13.0 does.
+        let fatbin = |entries: &[(u64, u64, &[u8; 8])]| {
+            let mut image = vec![0x50, 0xed, 0x55, 0xba, 1, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+            for &(kind, expanded, payload) in entries {
+                let header = [kind | 0x101 << 16 | 64 << 32, 8, 0, 0, 0, 0x11, 0, expanded];
+                image.extend(header.map(u64::to_le_bytes).as_flattened().iter().chain(payload));
+            }
+            image
+        };
+        let (quiet, loud) = (b"add.u32\0", b"vprintf\0");
+        for (image, prints) in [
+            (quiet.to_vec(), false),
+            (loud.to_vec(), true),
+            (b"call __assertfail\0".to_vec(), true),
+            (fatbin(&[(2, 0, quiet), (1, 866, quiet)]), false),
+            (fatbin(&[(2, 0, loud), (1, 866, quiet)]), true),
+            (fatbin(&[(2, 0, quiet), (2, 4464, quiet)]), true),
+            (fatbin(&[(1, 0, quiet)]), false),
+            (fatbin(&[(1, 866, quiet)]), true),
+            (fatbin(&[(2, 0, quiet)])[..80].to_vec(), true),
+        ] {
+            assert_eq!(may_print(&image), prints, "{image:x?}");
+        }
+    }
+
+    #[test]
     fn no_header_panics() {
         let mut random = fastrand::Rng::with_seed(2);
         for magic in [FATBIN, ELF].repeat(2000) {
@@ -113,6 +167,7 @@ mod tests {
             image
                 .extend((0..random.usize(..200)).map(|_| [0, 0, 0, 1, 64, 255][random.usize(..6)]));
             assert!(matches!(check(&image), Ok(()) | Err(Status::INVALID_IMAGE)));
+            may_print(&image);
         }
     }
 }

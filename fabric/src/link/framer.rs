@@ -15,6 +15,9 @@ pub(crate) const SLACK: usize = (16 << 10) + 3 * MAX_FRAME;
 /// for, and the device would then stand still while that crosses the cable.
 const ANSWERS: usize = 1500;
 
+/// A TLP of more bytes than this is likely to be followed by others.
+const LONG: usize = 2048;
+
 /// A `Data` frame that has not been acknowledged.
 pub(super) struct Frame {
     /// Its place in the ring, counted without wrapping, and in the ring's memory.
@@ -38,6 +41,8 @@ pub(super) struct Framer {
     /// The size to which frames are built now; the ring has room for that of the terms.
     max_frame: usize,
     answers: usize,
+    /// Whether another process reads the ring itself.
+    is_shared: bool,
     terms: Terms,
     whole: Vec<u8>,
 }
@@ -56,6 +61,7 @@ impl Framer {
             sequence: 0,
             max_frame: terms.max_frame.into(),
             answers: if has_cable { ANSWERS } else { MAX_FRAME },
+            is_shared: !has_cable,
             terms,
             whole: Vec::with_capacity(MAX_TLP),
         }
@@ -164,6 +170,10 @@ impl Framer {
     #[inline(always)]
     fn push_plain(&mut self, header: &Header, payload: Span<'_>, sequence: u16) {
         let (at, size) = (self.offset + self.length, header.size() + payload.len());
+        if self.is_shared && size > LONG {
+            // The reader's cache still has the ring's lines from the last time round.
+            self.ring.expect_write(at + size, size);
+        }
         self.ring.write(at, &Record::head(record::TLP, sequence, size));
         let crc = Crc::link(sequence).copy_tlp(header, payload, &self.ring, at + 4);
         self.end_record(size, crc);

@@ -81,8 +81,10 @@ fn each_lane_keeps_its_own_order_over_any_transport_and_ends_with_its_epoch() {
         let (bound, mut ends) = connect(endpoint, key, loss, Duration::from_secs(60));
         let (clock, mut earlier) = (WallClock::default(), Vec::<Received>::new());
         for epoch in 1..=3 {
-            run(&mut ends, &clock, |ends| ends.iter().all(|end| end.events.len() >= epoch));
-            assert!(ends.iter().all(|end| end.events == vec![Event::Up; epoch]));
+            // Over shared memory, a box may see the lanes close before it hears of the next epoch.
+            let epochs = |end: &End| end.events.iter().filter(|it| **it == Event::Up).count();
+            run(&mut ends, &clock, |ends| ends.iter().all(|end| epochs(end) == epoch));
+            assert_eq!(ends[0].events.len(), epoch);
             assert!(earlier.iter().all(|lane| Arc::strong_count(lane) == 1), "a thread lives on");
             let lanes = ends.each_mut().map(start);
             assert_eq!(lanes.each_ref().map(Vec::len), [2, 2], "{endpoint}");
@@ -133,7 +135,9 @@ fn a_lane_that_falls_silent_takes_its_path_down_unless_it_never_worked() {
     let held = gate.lock();
     while ends[0].events.len() < 2 {
         // The box would wait for its lane as soon as it heard of the end.
-        ends[1].poll(clock.now());
+        if ends[0].link.terms().is_some() {
+            ends[1].poll(clock.now());
+        }
         ends[0].poll(clock.now());
         assert!(clock.now() < later + 40 * timeout);
         std::thread::sleep(Duration::from_millis(1));

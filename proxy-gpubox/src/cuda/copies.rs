@@ -7,11 +7,12 @@ use dxpu_cuda_wire::layout::{Copy3d, Side, Transfer};
 use dxpu_cuda_wire::{Result, Status};
 
 use super::driver::cu;
+use super::landmark::Landmark;
 use super::session::{Request, Session};
 use super::staging::{Job, Message, Place, RINGS, Ring, Turn, reached};
 
 /// `CU_MEMHOSTREGISTER_DEVICEMAP`.
-const MAPPED: u32 = 2;
+pub(super) const MAPPED: u32 = 2;
 
 /// A context's use of a ring.
 #[derive(Clone, Copy, Default)]
@@ -32,6 +33,7 @@ pub(super) struct Copies {
 impl Session {
     /// Pins the first ring of each direction. Most programs need no other.
     pub(super) fn pin_slots(&mut self) -> Result {
+        self.context.waits.landmark = Some(Landmark::new(&self.driver)?);
         [false, true].into_iter().try_for_each(|out| self.choose_ring(0, out).map(drop))
     }
 

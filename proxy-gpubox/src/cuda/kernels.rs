@@ -118,13 +118,15 @@ impl Session {
     }
 
     fn load_image(
-        &self,
+        &mut self,
         module: u64,
         bytes: &[u8],
         options: &[[u64; 2]],
         reply: &mut Vec<u8>,
     ) -> Result {
         image::check(bytes)?;
+        let chores = &mut self.context.waits.has_chores;
+        *chores = *chores || image::may_print(bytes);
         with_jit_options(options, reply, |count, keys, values| {
             cu!(self.driver, cuModuleLoadDataEx(module, bytes.as_ptr(), count, keys, values))
         })

@@ -14,6 +14,7 @@ mod graphs;
 mod hooks;
 mod kept;
 mod kernels;
+mod landmark;
 mod mail;
 mod maths;
 mod mover;

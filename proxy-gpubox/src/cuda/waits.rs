@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 use dxpu_cuda_wire::{Kind, Result, Status, calls};
 
 use super::driver::{Driver, cu};
+use super::landmark::Landmark;
 use super::session::{Request, Session};
 
 /// `CU_EVENT_DISABLE_TIMING`.
 const UNTIMED: u32 = 2;
-/// How often to ask whether a fault is why a copy makes no progress.
+/// How often to ask whether a fault is why a copy or a landmark makes no progress.
 const PROBE_EVERY: Duration = Duration::from_millis(2);
+/// No kernel is over so soon after its launch.
+const SHORTEST_KERNEL: Duration = Duration::from_micros(4);
 /// The most waits at once: one for each of the program's threads.
 const LIMIT: usize = 4096;
 
@@ -25,7 +28,8 @@ enum Target {
         event: u64,
         covers_all: bool,
     },
-    Failed(Status),
+    Landmark,
+    Over(Result),
 }
 
 struct Wait {
@@ -43,6 +47,10 @@ pub(super) struct Waits {
     last_stream: u64,
     /// Other streams were too, since the last wait for the whole context.
     several_streams: bool,
+    pub(super) landmark: Option<Landmark>,
+    /// The driver's own wait may have chores: to print for a kernel, or to trim a memory pool.
+    pub(super) has_chores: bool,
+    pub(super) last_launch: Option<Instant>,
     /// An event after the last copy.
     probe: u64,
     probed: Option<Instant>,
@@ -87,7 +95,8 @@ impl Session {
                     marker => marker?,
                 }
             }
-            _ => Target::Stream(request.stream().unwrap_or(last)),
+            "cuStreamSynchronize" => self.end_of(request.stream().unwrap_or(last)),
+            _ => Target::Stream(last),
         };
         self.context.waits.pending.push(Wait {
             id: request.hand_on(),
@@ -96,6 +105,30 @@ impl Session {
             overtaken: false,
         });
         Ok(())
+    }
+
+    /// The quickest way to learn of the end of a stream.
+    fn end_of(&mut self, stream: u64) -> Target {
+        if self.context.waits.has_chores || self.is_capturing(stream) != Ok(false) {
+            return Target::Stream(stream);
+        }
+        let waits = &mut self.context.waits;
+        let is_busy = waits.last_launch.is_some_and(|at| at.elapsed() < SHORTEST_KERNEL);
+        if !is_busy {
+            match cu!(self.driver, cuStreamQuery(stream)) {
+                Err(Status::NOT_READY) => {}
+                result => return Target::Over(result),
+            }
+        }
+        let free = waits.landmark.as_mut().filter(|landmark| landmark.is_reached());
+        let is_awaited = waits.pending.iter().any(|wait| matches!(wait.target, Target::Landmark));
+        match free.filter(|_| !is_awaited).map(|landmark| landmark.place(&self.driver, stream)) {
+            Some(Ok(())) => {
+                waits.probed = Some(Instant::now());
+                Target::Landmark
+            }
+            _ => Target::Stream(stream),
+        }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
@@ -108,8 +141,9 @@ impl Session {
             if let Target::Stream(stream) = wait.target {
                 let mark = |stream| marker(&self.driver, stream, self.context.real);
                 let all = wait.is_for_context().then(|| mark(None).ok()).flatten();
-                wait.target =
-                    all.map_or_else(|| mark(Some(stream)), Ok).unwrap_or_else(Target::Failed);
+                wait.target = all
+                    .map_or_else(|| mark(Some(stream)), Ok)
+                    .unwrap_or_else(|status| Target::Over(Err(status)));
             }
             wait.overtaken = true;
         }
@@ -151,7 +185,13 @@ impl Session {
                 cu!(self.driver, cuEventDestroy_v2(event))?;
                 whole_context &= !(covers_all && wait.overtaken);
             }
-            Target::Failed(status) => return Err(status),
+            Target::Landmark => {
+                Status::check(self.shared.lost.load(Ordering::Acquire))?;
+                let reached =
+                    self.context.waits.landmark.as_ref().is_some_and(Landmark::is_reached);
+                return if reached { Ok(()) } else { Err(Status::NOT_READY) };
+            }
+            Target::Over(result) => return result,
         }
         if whole_context { cu!(self.driver, cuCtxSynchronize()) } else { Ok(()) }
     }
@@ -181,10 +221,11 @@ impl Session {
         result.or_else(|status| if status.is_sticky() { Err(status) } else { Ok(()) })
     }
 
-    /// After a fault the GPU writes no more words, and the data thread would wait for ever.
+    /// After a fault the GPU writes no more words, and whoever polls one would wait for ever.
     pub(super) fn watch_for_faults(&mut self) {
-        let probed = &mut self.context.waits.probed;
-        if self.shared.moving.load(Ordering::Relaxed)
+        let Waits { probed, landmark, .. } = &mut self.context.waits;
+        let is_placed = landmark.as_ref().is_some_and(|landmark| !landmark.is_reached());
+        if (is_placed || self.shared.moving.load(Ordering::Relaxed))
             && probed.is_none_or(|at| at.elapsed() > PROBE_EVERY)
         {
             *probed = Some(Instant::now());

@@ -1,6 +1,5 @@
 //! What the program's threads share with the pump, which alone touches the device.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -9,6 +8,7 @@ use std::time::Duration;
 
 use dxpu_cuda_wire::layout::{BACKGROUND, notice};
 use dxpu_cuda_wire::{Apart, Backoff, Bell, Queue, Record, Result, Status, calls};
+use rustc_hash::FxHashMap;
 
 use crate::api::errors;
 use crate::ffi::{lock, say};
@@ -80,14 +80,14 @@ impl Ticket {
 /// The pump's own table of the tickets that are out, so that a completion needs no shared lock.
 pub(super) struct Tickets<'a> {
     link: &'a Link,
-    by_id: HashMap<u32, Arc<Ticket>>,
+    by_id: FxHashMap<u32, Arc<Ticket>>,
     /// Let go of later, so that their waiters do not have to share their counts meanwhile.
     finished: Vec<Arc<Ticket>>,
 }
 
 impl<'a> Tickets<'a> {
     pub(super) fn new(link: &'a Link) -> Self {
-        Self { link, by_id: HashMap::new(), finished: Vec::new() }
+        Self { link, by_id: FxHashMap::default(), finished: Vec::new() }
     }
 
     /// Takes over the new ones. Best done while their commands are on their way.

@@ -8,7 +8,7 @@
 #define SUCCEEDS(name) int name() { return 0; }
 #define WAITS(name) int name() { return fault; }
 
-static int fault, endless, greetings;
+static int fault, endless, greetings, running;
 static size_t pooled;
 static unsigned total;
 static struct { char *start; size_t size; } blocks[64] = {{(char *)&total, sizeof total}};
@@ -22,8 +22,11 @@ SUCCEEDS(cuInit) SUCCEEDS(cuDeviceGetUuid_v2) SUCCEEDS(cuCtxGetStreamPriorityRan
 SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2) SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuEventElapsedTime)
 SUCCEEDS(cuLaunchHostFunc) SUCCEEDS(cuGraphCreate) SUCCEEDS(cuLinkDestroy)
-WAITS(cuStreamQuery) WAITS(cuEventQuery)
+WAITS(cuEventQuery)
 WAITS(cuEventRecordWithFlags) WAITS(cuEventDestroy_v2) WAITS(cuDevicePrimaryCtxReset_v2)
+
+// A kernel runs until it has been asked about once, or something is queued behind it.
+int cuStreamQuery(void) { return running ? running = 0, 600 : fault; }
 
 // Only a wait prints what kernels printed.
 int cuStreamSynchronize(void) {
@@ -74,6 +77,7 @@ int cuStreamWaitValue32_v2(void *stream, _Atomic uint32_t *word, uint32_t value)
 
 // A GPU that has faulted writes no more words, and queueing one does not say so.
 int cuStreamWriteValue32_v2(void *stream, _Atomic uint32_t *word, uint32_t value) {
+    running = 0;
     if (!fault) *word = value;
     return 0;
 }
@@ -96,6 +100,7 @@ int cuLaunchKernel(struct kernel *kernel, int blocks, int gy, int gz, int thread
     if (threads > 512 || shared > 1024) return 701;
     if (!strcmp(kernel->name, "hang")) return endless = 1, 0;
     if (kernel->count == 0) return greetings++, 0;
+    running = 1;
     unsigned *to = *(unsigned **)params[1];
     if (!to || bz == 2) return fault = 700, 0;
     *to += blocks * threads * (*(uint8_t *)params[0] + *(unsigned *)params[2]);

@@ -4,16 +4,17 @@
 
 #include "check.h"
 
-#define PTX \
-    ".version 7.0\n.target sm_70\n.address_size 64\n" \
-    ".visible .global .u32 total;\n" \
-    ".global .b8 text[] = {104, 105, 10, 0};\n" \
-    ".extern .func (.param .b32 result) vprintf(.param .b64 format, .param .b64 values);\n" \
+#define PTX_HEAD ".version 7.0\n.target sm_70\n.address_size 64\n.visible .global .u32 total;\n"
+#define PTX_ADD \
     ".visible .entry add(.param .u8 small, .param .u64 to, .param .u32 large) {\n" \
     "  .reg .u64 %to; .reg .u32 %small, %large;\n" \
     "  ld.param.u8 %small, [small]; ld.param.u64 %to, [to]; ld.param.u32 %large, [large];\n" \
     "  add.u32 %large, %large, %small; red.add.u32 [%to], %large; red.global.add.u32 [total], 1;\n" \
-    "  ret;\n}\n" \
+    "  ret;\n}\n"
+#define PTX \
+    PTX_HEAD PTX_ADD \
+    ".global .b8 text[] = {104, 105, 10, 0};\n" \
+    ".extern .func (.param .b32 result) vprintf(.param .b64 format, .param .b64 values);\n" \
     ".visible .entry greet() {\n" \
     "  .reg .u64 %text; .reg .b32 %result; cvta.global.u64 %text, text;\n" \
     "  call (%result), vprintf, (%text, %text); ret;\n}\n" \
@@ -71,6 +72,9 @@ static void launches(void) {
     OK(cudaLaunchKernel(&greet, ONE, ONE, 0, 0, 0));
     read_word(sum);
     printf("after\n");
+    OK(cudaLaunchKernel(&greet, ONE, ONE, 0, 0, 0));
+    OK(cudaStreamSynchronize(0));
+    printf("last\n");
 }
 
 static _Atomic int told;
@@ -170,6 +174,27 @@ static void large_module(void) {
     IS(read_word(packed.to), 63);
 }
 
-MAIN(CASE(launches), CASE(fault), CASE(leaves_a_kernel_running), CASE(leaves_pooled_memory),
+// With no module that prints, the box ends these waits without the driver's help.
+static void quiet_module(void) {
+    handle module, kernel;
+    unsigned char small = 1;
+    unsigned large = 2;
+    char *to = on_device(4);
+    void *arguments[] = {&small, &to, &large};
+    OK(cudaMemset(to, 0, 4));
+    OK(cuModuleLoadData(&module, PTX_HEAD PTX_ADD));
+    OK(cuModuleGetFunction(&kernel, module, "add"));
+    for (int round = 0; round < 100; round++) {
+        OK(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0));
+        OK(cudaStreamSynchronize(0));
+        OK(cudaStreamQuery(0));
+    }
+    IS(read_word(to), 300);
+    to = 0;
+    OK(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0));
+    IS(cudaStreamSynchronize(0), ILLEGAL_ADDRESS);
+}
+
+MAIN(CASE(launches), CASE(quiet_module), CASE(fault), CASE(leaves_a_kernel_running), CASE(leaves_pooled_memory),
      CASE(reads_a_node), CASE(links), CASE(passes_host_memory), CASE(opens_the_local_driver),
      CASE(large_module))

@@ -69,12 +69,17 @@ fn each_way_of_hiding_latency_can_be_switched_off() {
 #[test]
 fn kernels_get_their_arguments_and_print_in_turn() {
     let output = succeeds(&mut run("--executor cuda -- ./kernels launches reads_a_node"));
-    assert_eq!(output, "before\nhi\nbetween\nhi\nafter\n");
+    assert_eq!(output, "before\nhi\nbetween\nhi\nafter\nhi\nlast\n");
 }
 
 #[test]
 fn the_box_links_and_sends_back_its_log() {
     succeeds(&mut run("--executor cuda -- ./kernels links"));
+}
+
+#[test]
+fn a_wait_for_a_stream_ends_with_its_kernel_or_its_fault() {
+    succeeds(&mut run("--executor cuda -- ./kernels quiet_module"));
 }
 
 #[test]

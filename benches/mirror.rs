@@ -2,7 +2,11 @@
 //! completions that the driver polls. `cargo bench --bench mirror [SIZE_IN_MIB]...`
 
 use std::collections::BTreeMap;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
@@ -12,10 +16,11 @@ use dxpu_fabric::frame::Route;
 use dxpu_fabric::transport::Endpoint;
 use dxpu_fabric::{Clock, Link, Settings, WallClock};
 use dxpu_proxy_gpubox::device::{self, Device, Host, Iommu, Space, Writers};
-use dxpu_proxy_host::{HostProxy, Path};
+use dxpu_proxy_host::{HostProxy, Ledger, Path, Watched};
 use dxpu_tlp::config::reg::{self, command};
 use dxpu_tlp::config::{ConfigSpace, Identity};
 use dxpu_tlp::memory::Region;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 const PAGE: usize = 4096;
 /// The pages that one job reads.
@@ -26,6 +31,8 @@ const FLAG: usize = 2048;
 /// A page for the exclusive or of those that were read.
 const RESULT: u64 = 2 << 20;
 const BULK: u64 = 1 << 32;
+/// The argument with which this program plays a guest.
+const GUEST: &str = "--guest";
 
 /// Whether the box must do without the kernel's list of the pages that the device wrote.
 static AS_HARDWARE: AtomicBool = AtomicBool::new(false);
@@ -157,27 +164,77 @@ fn jobs(
     }))
 }
 
-fn measure(proxy: &mut HostProxy, size: usize) -> Result<()> {
-    let (ring, result, bulk) = (Region::lazy(PAGE)?, Region::lazy(PAGE)?, Region::bulk(size)?);
-    bulk.fill(0, size, 0);
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    Program,
+    Guest,
+    /// A guest under `dxpu vm --track-writes`.
+    Tracked,
+}
+
+fn fill(bulk: &Region) {
+    bulk.fill(0, bulk.len(), 0);
     // A page that is not zero takes two baselines, too much for all of 4 GiB.
     let mut random = vec![0; 1 << 20];
-    for offset in (0..size.min(256 << 20)).step_by(random.len()) {
+    for offset in (0..bulk.len().min(256 << 20)).step_by(random.len()) {
         fastrand::fill(&mut random);
         bulk.write(offset, &random);
     }
+}
+
+fn map_file(file: impl AsRawFd) -> io::Result<Region> {
+    Ok(memmap2::MmapRaw::map_raw(&file)?.into())
+}
+
+/// Starts a process that stands for QEMU: it has written all of a file that is its standard error,
+/// and ends with its input.
+fn start_guest(size: usize) -> Result<(Child, Arc<Ledger>)> {
+    let file = File::from(memfd_create("ram", MFdFlags::MFD_CLOEXEC)?);
+    file.set_len(size as u64)?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg(GUEST).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(file.try_clone()?);
+    let (mut child, watched) = Watched::spawn(&mut command)?;
+    child.stdout.take().expect("it is piped").read_exact(&mut [0])?;
+    Ok((child, watched.ledger(&file, || map_file(file.as_raw_fd()))?))
+}
+
+fn be_guest() -> Result<()> {
+    let memory = map_file(io::stderr())?;
+    memory.fill(0, memory.len(), 0);
+    println!();
+    Ok(io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
+}
+
+fn measure(proxy: &mut HostProxy, size: usize) -> Result<()> {
+    let (ring, result, mut bulk) = (Region::lazy(PAGE)?, Region::lazy(PAGE)?, Region::bulk(size)?);
+    fill(&bulk);
     proxy.config_write(0, reg::COMMAND, 2, command::MEMORY | command::BUS_MASTER)?;
     proxy.map(0, RING, ring.clone(), true)?;
     proxy.map(0, RESULT, result.clone(), true)?;
     proxy.declare_control(0, RING + FLAG as u64, 8);
-    let cases = [[true, false, true], [true, true, false], [true, true, true], [false, true, true]];
-    for [tracked, writable, as_hardware] in cases {
+    let cases = [
+        (Owner::Program, false, true),
+        (Owner::Program, true, false),
+        (Owner::Program, true, true),
+        (Owner::Guest, true, true),
+        (Owner::Tracked, false, true),
+        (Owner::Tracked, true, true),
+    ];
+    let mut guest = None;
+    for (owner, writable, as_hardware) in cases {
         AS_HARDWARE.store(as_hardware, Relaxed);
-        let map = if tracked { HostProxy::map } else { HostProxy::map_shared };
+        if owner == Owner::Tracked && guest.is_none() {
+            let (child, ledger) = start_guest(size)?;
+            proxy.heed(0, &ledger);
+            bulk = ledger.memory().clone();
+            fill(&bulk);
+            guest = Some(child);
+        }
+        let map = if owner == Owner::Program { HostProxy::map } else { HostProxy::map_shared };
         map(proxy, 0, BULK, bulk.clone(), writable)?;
         proxy.read(0, 0, 0, &mut [0; 4])?;
         let [doorbell, done] = jobs(proxy, &ring, &result, &bulk)?;
-        let host = if tracked { "a program's" } else { "a guest's" };
+        let host = ["a program's", "a guest's", "tracked"][owner as usize];
         let access = if writable { "read, write" } else { "read" };
         let (device, size_mib) = (if as_hardware { "hardware" } else { "a model" }, size >> 20);
         println!(
@@ -186,11 +243,14 @@ fn measure(proxy: &mut HostProxy, size: usize) -> Result<()> {
         proxy.unmap(0, BULK, size as u64);
         proxy.read(0, 0, 0, &mut [0; 4])?;
     }
-    proxy.unmap(0, 0, BULK);
+    guest.map(|mut child| child.wait()).transpose()?;
     Ok(())
 }
 
 fn main() -> Result<()> {
+    if std::env::args().any(|word| word == GUEST) {
+        return be_guest();
+    }
     let sizes = std::env::args().skip(1).filter(|word| word != "--bench").map(|word| word.parse());
     let mut sizes = sizes.collect::<Result<Vec<usize>, _>>()?;
     if sizes.is_empty() {
@@ -204,11 +264,14 @@ fn main() -> Result<()> {
             serve(Link::listen(transport, route, Settings::most(), dxpu_tlp::Time(0)), &stop)
         });
         let run = || {
-            let mut proxy = HostProxy::default();
-            let settings = Settings { timeout: Duration::from_secs(30), ..Settings::default() };
-            proxy.plug(0, Path { transport: endpoint.connect()?, route, settings })?;
             println!("    mapped  memory       device    which may     doorbell   job done");
-            sizes.iter().try_for_each(|size| measure(&mut proxy, size << 20))
+            // The host's proxy is new for each size, since a mirror heeds one ledger.
+            sizes.iter().try_for_each(|size| {
+                let mut proxy = HostProxy::default();
+                let settings = Settings { timeout: Duration::from_secs(30), ..Settings::default() };
+                proxy.plug(0, Path { transport: endpoint.connect()?, route, settings })?;
+                measure(&mut proxy, size << 20)
+            })
         };
         let result = run();
         stop.store(true, Relaxed);

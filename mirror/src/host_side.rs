@@ -1,18 +1,22 @@
 //! The host's half: it pushes its changes ahead of each access to the device.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use dxpu_tlp::memory::Region;
 use dxpu_tlp::{Sink, Time, Tlp};
 
+use crate::ledger::{Ledger, Reader};
 use crate::message::{Message, Outbox, PIECE, Stretch};
 use crate::pages::{MAX_KEPT, Page, Pages, WORDS};
-use crate::written::{Tracker, Writers};
+use crate::written::{Tracker, Writers, place};
 use crate::{Error, PAGE, pages_of};
 
 /// A guest's IOMMU unmaps a buffer page by page. Unmaps this close together share one flush.
 const SAME_UNMAP: Duration = Duration::from_millis(1);
+/// A ledger covers all of its memory, so it is asked only once one part in so many is mapped.
+const WORTH_ASKING: usize = 16;
 
 /// The host's end of a mirror.
 pub struct HostSide {
@@ -21,12 +25,18 @@ pub struct HostSide {
     open: Option<Message<'static>>,
     serial: u32,
     /// Under which the memory at each place was last kept, and the last ticket given.
-    tickets: BTreeMap<usize, u64>,
+    tickets: BTreeMap<u64, u64>,
     ticket: u64,
     tracker: Tracker,
     untracked: BTreeSet<u64>,
+    ledger: Option<Reader>,
+    /// The place in this process and the address of each page that the ledger covers.
+    listed: BTreeSet<(u64, u64)>,
+    /// Those of them that were mapped since the last push.
+    unpushed: Vec<u64>,
     /// The pages that the push under way has yet to compare.
     to_compare: Vec<u64>,
+    ledger_reads: u64,
     flushes_asked: u64,
     flushes_done: u64,
     /// How many `Changes` had been made at the last `Flush`, and applied at its `Flushed`.
@@ -55,7 +65,11 @@ impl HostSide {
             ticket: 0,
             tracker: Tracker::default(),
             untracked: BTreeSet::new(),
+            ledger: None,
+            listed: BTreeSet::new(),
+            unpushed: Vec::new(),
             to_compare: Vec::new(),
+            ledger_reads: 0,
             flushes_asked: 0,
             flushes_done: 0,
             at_flush: (0, 0),
@@ -100,6 +114,11 @@ impl HostSide {
         }
     }
 
+    /// Learns from `ledger` what is written in later maps of its memory. Only the first counts.
+    pub fn heed(&mut self, ledger: &Arc<Ledger>) {
+        self.ledger.get_or_insert_with(|| Reader::new(ledger.clone()));
+    }
+
     /// Mirrors `memory` at `address`, where nothing is mapped. Its contents go with the next push.
     pub fn map(
         &mut self,
@@ -115,10 +134,15 @@ impl HostSide {
         }
         self.pages.admit(size)?;
         let tracked = writers == Writers::ThisProcess && self.tracker.add(address, memory);
+        let listed = self
+            .ledger
+            .as_ref()
+            .is_some_and(|it| place(it.ledger.memory()).contains(&place(memory).start));
         for (page, live) in
             pages.filter_map(|page| Some((page, memory.part(page - address, PAGE)?)))
         {
-            let ticket = self.tickets.remove(&live.as_ptr().addr()).unwrap_or(0);
+            let place = place(&live).start;
+            let ticket = self.tickets.remove(&place).unwrap_or(0);
             let new = Stretch { address: page, size: PAGE, ticket };
             let joined = match &mut self.open {
                 Some(Message::Map { pages, writable: same, .. }) => {
@@ -136,6 +160,9 @@ impl HostSide {
             self.pages.table.insert(page, entry);
             if tracked {
                 self.to_compare.push(page);
+            } else if listed {
+                self.listed.insert((place, page));
+                self.unpushed.push(page);
             } else {
                 self.untracked.insert(page);
             }
@@ -156,6 +183,19 @@ impl HostSide {
         self.last_unmap = None;
         self.to_compare.extend(self.untracked.iter().rev());
         self.tracker.take_written(&mut self.to_compare);
+        let Some(reader) = &self.ledger else { return };
+        if self.listed.len() * PAGE as usize * WORTH_ASKING < reader.ledger.memory().len() {
+            self.unpushed.clear();
+            return self.to_compare.extend(self.listed.iter().rev().map(|&(_, page)| page));
+        }
+        self.to_compare.append(&mut self.unpushed);
+        for written in reader.take() {
+            let pages = self.listed.range((written.start, 0)..(written.end, 0));
+            self.to_compare.extend(pages.map(|&(_, page)| page));
+        }
+        self.to_compare.sort_unstable_by(|a, b| b.cmp(a));
+        self.to_compare.dedup();
+        self.ledger_reads += 1;
     }
 
     /// Sends what `out` has room for, and says whether that was everything and the box keeps up.
@@ -215,9 +255,14 @@ impl HostSide {
     /// Stops mirroring a range. Nothing of the device's reaches it after this.
     pub fn unmap(&mut self, now: Time, address: u64, size: u64) {
         let range = address..address.saturating_add(size);
-        let mapped: Vec<u64> =
-            self.pages.table.range(range.clone()).map(|(&page, _)| page).collect();
-        for &address in &mapped {
+        let mapped: Vec<(u64, u64)> = self
+            .pages
+            .table
+            .range(range.clone())
+            .map(|(&address, page)| (page.place(), address))
+            .collect();
+        for &(place, address) in &mapped {
+            self.listed.remove(&(place, address));
             let ticket = if mapped.len() <= MAX_KEPT { self.ticket_for(address) } else { None };
             let page = Stretch { address, size: PAGE, ticket: ticket.unwrap_or(0) };
             self.pages.remove(page);
@@ -232,6 +277,12 @@ impl HostSide {
             }
             self.last_unmap = self.last_unmap.map(|_| now);
         }
+        // A guest could otherwise map and unmap for ever, with no access between.
+        if self.unpushed.len() > 2 * self.listed.len() {
+            self.unpushed.sort_unstable();
+            self.unpushed.dedup();
+            self.unpushed.retain(|page| self.pages.table.contains_key(page));
+        }
         for rest in self.tracker.remove(range) {
             self.untracked.extend(self.pages.table.range(rest).map(|(&page, _)| page));
         }
@@ -240,6 +291,7 @@ impl HostSide {
     /// Reports each of its counters by name.
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         self.pages.counters(report);
+        report("mirror_ledger_reads", self.ledger_reads);
         report("mirror_flushes", self.flushes_asked);
     }
 }

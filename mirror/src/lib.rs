@@ -5,7 +5,9 @@
 //! differ. docs/mirror.md has the guarantee and the messages.
 
 mod box_side;
+mod child;
 mod host_side;
+mod ledger;
 mod live;
 mod masks;
 mod message;
@@ -16,6 +18,7 @@ mod written;
 
 pub use box_side::{BLOCK, BoxSide, Memory};
 pub use host_side::HostSide;
+pub use ledger::{Ledger, Watched};
 pub use message::{can_wait, is_ours};
 pub use written::Writers;
 

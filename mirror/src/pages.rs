@@ -45,8 +45,8 @@ impl Page {
     }
 
     /// Where it is in this process.
-    pub(crate) fn place(&self) -> usize {
-        self.live.words().as_ptr().addr()
+    pub(crate) fn place(&self) -> u64 {
+        self.live.words().as_ptr() as u64
     }
 
     /// Makes `baseline` its contents too.

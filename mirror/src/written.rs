@@ -25,6 +25,7 @@ pub enum Writers {
 }
 
 const USER_MODE_ONLY: i32 = 1;
+pub(crate) const FLAGS: i32 = libc::O_CLOEXEC | USER_MODE_ONLY;
 const API: (u64, u64) = (0xc018_aa3f, 0xaa);
 const FEATURE_WP_UNPOPULATED_AND_ASYNC: u64 = 1 << 13 | 1 << 15;
 const REGISTER: u64 = 0xc020_aa00;
@@ -43,26 +44,40 @@ fn ioctl<const N: usize>(file: &File, request: u64, fields: &mut [u64; N]) -> io
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-struct Kernel {
+#[derive(Debug)]
+pub(crate) struct Kernel {
     faults: File,
     pagemap: File,
 }
 
 impl Kernel {
-    fn open() -> io::Result<Self> {
+    pub(crate) fn open() -> io::Result<Self> {
         // SAFETY: this call takes flags alone.
-        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | USER_MODE_ONLY) };
+        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, FLAGS) };
         if fd < 0 {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: the descriptor is new, and nothing else owns it.
-        let faults = unsafe { File::from_raw_fd(fd as i32) };
+        Self::of(unsafe { File::from_raw_fd(fd as i32) }, "self")
+    }
+
+    /// With a new userfaultfd of `process`, as `/proc` names that.
+    pub(crate) fn of(faults: File, process: &str) -> io::Result<Self> {
         ioctl(&faults, API.0, &mut [API.1, FEATURE_WP_UNPOPULATED_AND_ASYNC, 0])?;
-        Ok(Self { faults, pagemap: File::open("/proc/self/pagemap")? })
+        Ok(Self { faults, pagemap: File::open(format!("/proc/{process}/pagemap"))? })
+    }
+
+    pub(crate) fn register(&self, memory: Range<u64>) -> io::Result<()> {
+        ioctl(&self.faults, REGISTER, &mut [memory.start, memory.end - memory.start, MODE_WP, 0])
+            .map(drop)
     }
 
     /// Calls `found` with each written part of `memory`, which then counts as not written.
-    fn scan(&self, memory: Range<u64>, mut found: impl FnMut(Range<u64>)) -> io::Result<()> {
+    pub(crate) fn scan(
+        &self,
+        memory: Range<u64>,
+        mut found: impl FnMut(Range<u64>),
+    ) -> io::Result<()> {
         let mut parts = [[0u64; 3]; 256];
         let mut start = memory.start;
         while start < memory.end {
@@ -82,7 +97,7 @@ struct Tracked {
     memory: Region,
 }
 
-fn place(memory: &Region) -> Range<u64> {
+pub(crate) fn place(memory: &Region) -> Range<u64> {
     memory.as_ptr() as u64..memory.as_ptr() as u64 + memory.len() as u64
 }
 
@@ -118,9 +133,8 @@ impl Tracker {
             return false;
         }
         let Some(kernel) = self.kernel.get_or_init(|| Kernel::open().ok()) else { return false };
-        let registered =
-            ioctl(&kernel.faults, REGISTER, &mut [range.start, memory.len() as u64, MODE_WP, 0]);
-        let watching = registered.is_ok() && kernel.scan(range.clone(), drop).is_ok();
+        let watching =
+            kernel.register(range.clone()).is_ok() && kernel.scan(range.clone(), drop).is_ok();
         if watching {
             self.tracked.insert(range.start, Tracked { address, memory: memory.clone() });
         }

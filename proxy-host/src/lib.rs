@@ -18,6 +18,7 @@ pub mod switch;
 pub mod vm;
 
 pub use crossbar::Crossbar;
+pub use dxpu_mirror::{Ledger, Watched};
 pub use error::Error;
 pub use proxy::{HostProxy, Path};
 pub use root::{Device, Event, Window};

@@ -1,7 +1,9 @@
 //! The root complex's part in mirroring memory for a device whose DMA the box cannot trap.
 
+use std::sync::Arc;
+
 use dxpu_fabric::Clock;
-use dxpu_mirror::{HostSide, Writers};
+use dxpu_mirror::{HostSide, Ledger, Writers};
 use dxpu_tlp::Tlp;
 use dxpu_tlp::memory::Region;
 
@@ -43,6 +45,12 @@ impl<C: Clock> HostProxy<C> {
         writable: bool,
     ) -> Result<(), Error> {
         self.map_for(Writers::Others, entry, address, memory, writable)
+    }
+
+    /// Has a mirror ask `ledger` what is written in later shared maps of its memory, and not
+    /// compare all of it at each access.
+    pub fn heed(&mut self, entry: u8, ledger: &Arc<Ledger>) {
+        self.mirror(entry).into_iter().for_each(|mirror| mirror.heed(ledger));
     }
 
     pub(crate) fn map_for(

@@ -1,6 +1,7 @@
 //! QEMU's device models in a box, on stock drivers.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
@@ -92,5 +93,39 @@ fn mirrored_models_run_behind_a_virtio_iommu() {
     drivers::nvme(&guest, "box:1", 2 << 20);
     guest.run("/usr/sbin/modprobe sd_mod");
     drivers::plain_disk(&guest, "box:2", "8086:2922", "/dev/sda", &sata);
+    guest.assert_healthy();
+}
+
+#[test]
+#[ignore = "boots a guest"]
+fn a_guest_whose_writes_are_tracked_needs_no_iommu() {
+    let lab = Lab::new();
+    let [from, to] = ["from", "to"].map(|name| image(&lab, name));
+    let sent = lab.random_file("sent", 256 << 10);
+    File::options().write(true).open(&from).unwrap().write_all(&sent).unwrap();
+    let devices = [(&from, 256), (&to, 256), (&lab.shared("sent"), 255)].map(|(image, limit)| {
+        format!(
+            "--device=qemu:nvme,serial={limit},drive=disk,mirror-limit={limit}MiB -drive {}",
+            drive(image)
+        )
+    });
+    let devices = [&devices[0], &devices[1].replace("serial=", "serial=2"), &devices[2]];
+    let _box = lab.start_box("box", &devices.map(String::as_str));
+    let guest = lab.boot("guest", &["--iommu=off", "--memory=256MiB", "--track-writes"]);
+    let said = fails(1, &mut lab.dxpu(&["alloc", guest.name, "--gpu", "box:3"]));
+    assert!(said.contains("Turn the guest's IOMMU on"), "{said}");
+
+    // The guest itself never touches these bytes: one disk writes them, and the other reads them.
+    let [source, target] = ["box:1", "box:2"].map(|gpu| drivers::borrow_disk(&guest, gpu).1);
+    guest.run(&format!("dd if={source} of={target} bs=64k count=4 iflag=direct oflag=direct"));
+    assert!(fs::read(&to).unwrap().starts_with(&sent), "what the other disk holds");
+    drivers::fio(
+        &guest,
+        &source,
+        "--rw=randwrite --bs=12k --size=192k --iodepth=4 --verify=crc32c",
+    );
+    eventually("the kernel's list was used", || {
+        (lab.traffic().host_counters.get("mirror_ledger_reads") > Some(&0)).then_some(())
+    });
     guest.assert_healthy();
 }

@@ -26,10 +26,11 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde_json::{Value, json};
 
+use self::memory::GuestMemory;
 use self::qmp::Qmp;
 use self::server::{GIVEN_UP, Server};
 use crate::daemon::{learnt, plug, reach, route};
-use crate::{Crossbar, HostProxy};
+use crate::{Crossbar, HostProxy, Watched};
 
 /// The oldest QEMU that works, as major and minor. Earlier ones take a DMA message's data from the
 /// wrong offset, and so lose interrupts.
@@ -55,12 +56,22 @@ pub struct Options {
     pub peers: bool,
     /// The interfaces that lead to boxes on raw Ethernet.
     pub interfaces: Vec<String>,
+    /// QEMU, if nothing but its threads and our devices write the guest's memory.
+    pub watched: Option<Arc<Watched>>,
 }
 
 impl Options {
     /// With MSI-X kept from QEMU.
     pub fn new(qmp: PathBuf, ports: Vec<String>, folder: PathBuf) -> Self {
-        Self { qmp, ports, folder, qemu_msix: false, peers: false, interfaces: Vec::new() }
+        Self {
+            qmp,
+            ports,
+            folder,
+            qemu_msix: false,
+            peers: false,
+            interfaces: Vec::new(),
+            watched: None,
+        }
     }
 }
 
@@ -135,6 +146,7 @@ struct Job {
     path: PathSpec,
     listener: UnixListener,
     qemu_msix: bool,
+    memory: GuestMemory,
     crossbar: Option<Crossbar>,
     shared: Arc<Shared>,
     /// Takes the table's row, and whether there is a ROM.
@@ -143,7 +155,7 @@ struct Job {
 
 impl Job {
     fn run(self, lost: impl FnOnce()) {
-        let Self { path, listener, qemu_msix, crossbar, shared, report } = self;
+        let Self { path, listener, qemu_msix, memory, crossbar, shared, report } = self;
         // Polling would take a core from the guest, and a box inside another guest can be slow.
         let settings = Settings {
             spin: Duration::ZERO,
@@ -171,7 +183,7 @@ impl Job {
         }
         let server = listener.accept().and_then(|(socket, _)| {
             crossbar.iter().try_for_each(|crossbar| proxy.join_crossbar(entry, crossbar))?;
-            Server::new(socket, proxy, entry, device, qemu_msix)
+            Server::new(socket, proxy, entry, device, qemu_msix, memory)
         });
         drop(listener);
         let mut server = match server {
@@ -207,6 +219,7 @@ impl Guest {
             path: PathSpec { endpoint: reach(path, &self.options.interfaces), ..path.clone() },
             listener,
             qemu_msix: self.options.qemu_msix,
+            memory: GuestMemory::new(self.options.watched.clone()),
             crossbar: self.crossbar.clone(),
             shared: shared.clone(),
             report,

@@ -59,6 +59,7 @@ impl Server {
         entry: u8,
         device: Device,
         qemu_msix: bool,
+        memory: GuestMemory,
     ) -> io::Result<Self> {
         let abilities = device
             .express
@@ -69,7 +70,7 @@ impl Server {
             entry,
             device,
             can_reset: abilities & express::CAN_RESET != 0,
-            memory: GuestMemory::default(),
+            memory,
             interrupts: Interrupts::default(),
             qemu_msix,
             msix_table: None,
@@ -337,6 +338,9 @@ impl Server {
         // A guest's IOMMU may change a page's permissions without an unmap.
         self.proxy.unmap(self.entry, address, size);
         let memory = self.memory.part(fd, offset, size, writable);
+        if let Some(ledger) = self.memory.ledgers.first() {
+            self.proxy.heed(self.entry, ledger);
+        }
         if let Err(error) = memory
             .and_then(|memory| Ok(self.proxy.map_shared(self.entry, address, memory, writable)?))
         {

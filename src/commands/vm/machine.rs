@@ -11,6 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use dxpu_proxy_host::Watched;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -70,6 +71,10 @@ pub(super) struct Options {
     /// The guest's IOMMU
     #[arg(long, default_value = "strict")]
     iommu: Iommu,
+    /// Have the kernel list the pages that the guest writes, for a mirrored device with much memory
+    /// mapped. Not with vhost-user, QEMU's own vfio-pci or drives with cache=none
+    #[arg(long)]
+    track_writes: bool,
     /// How to run the guest [default: kvm where the processor and /dev/kvm allow]
     #[arg(long)]
     accel: Option<Accel>,
@@ -87,6 +92,7 @@ pub(super) struct Options {
 /// A running guest, which ends when this is dropped.
 pub(super) struct Machine {
     child: Child,
+    pub(super) watched: Option<Watched>,
 }
 
 /// `path` as a value in one of QEMU's options, where a comma is written twice.
@@ -258,7 +264,12 @@ impl Machine {
                 Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)
             });
         }
-        let machine = Self { child: qemu.spawn().context("cannot start QEMU")? };
+        let machine = if options.track_writes {
+            Watched::spawn(&mut qemu).map(|(child, watched)| Self { child, watched: Some(watched) })
+        } else {
+            qemu.spawn().map(|child| Self { child, watched: None })
+        };
+        let machine = machine.context("cannot start QEMU")?;
         drop(qemu);
 
         port.set_read_timeout(Some(BOOT_LIMIT))?;

@@ -187,6 +187,7 @@ fn start(args: &Args, folder: PathBuf, out: Output) -> Result<()> {
     let (handle, mut options) =
         (agent.handle(), Options::new(folder.join(layout::QMP), ports, folder));
     options.peers = args.peers;
+    options.watched = machine.watched.take().map(Arc::new);
     options.interfaces.clone_from(&args.network.interface);
     thread::scope(|scope| {
         let host = scope.spawn(move || {

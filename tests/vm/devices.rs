@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use nix::sys::signal::Signal;
 
@@ -99,18 +100,26 @@ fn mirrored_models_run_behind_a_virtio_iommu() {
 #[test]
 #[ignore = "boots a guest"]
 fn a_guest_whose_writes_are_tracked_needs_no_iommu() {
+    match dxpu_proxy_host::Watched::spawn(&mut Command::new("true")) {
+        Ok((mut child, _)) => assert!(child.wait().unwrap().success()),
+        Err(error) => {
+            return println!("not run, since this machine cannot track a process: {error}");
+        }
+    }
     let lab = Lab::new();
     let [from, to] = ["from", "to"].map(|name| image(&lab, name));
     let sent = lab.random_file("sent", 256 << 10);
     File::options().write(true).open(&from).unwrap().write_all(&sent).unwrap();
-    let devices = [(&from, 256), (&to, 256), (&lab.shared("sent"), 255)].map(|(image, limit)| {
+    let disk = |serial, image| {
         format!(
-            "--device=qemu:nvme,serial={limit},drive=disk,mirror-limit={limit}MiB -drive {}",
+            "--device=qemu:nvme,serial={serial},drive=disk,mirror-limit=256MiB -drive {}",
             drive(image)
         )
-    });
-    let devices = [&devices[0], &devices[1].replace("serial=", "serial=2"), &devices[2]];
-    let _box = lab.start_box("box", &devices.map(String::as_str));
+    };
+    let _box = lab.start_box(
+        "box",
+        &[&disk(1, &from), &disk(2, &to), "--device=qemu:edu,mirror-limit=255MiB"],
+    );
     let guest = lab.boot("guest", &["--iommu=off", "--memory=256MiB", "--track-writes"]);
     let said = fails(1, &mut lab.dxpu(&["alloc", guest.name, "--gpu", "box:3"]));
     assert!(said.contains("Turn the guest's IOMMU on"), "{said}");

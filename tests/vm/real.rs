@@ -172,6 +172,7 @@ fn real_devices_run_through_vfio_and_the_mirror() {
     let guest = lab.boot("plain", &["--iommu", "off"]);
     let said = fails(1, &mut lab.dxpu(&["alloc", guest.name, "--gpu", DISK]));
     assert!(said.contains("Turn the guest's IOMMU on"), "{said}");
+    guest.assert_healthy();
     // Its kernel logs each DMA that the IOMMU refused, and there must have been none.
     far.guest.assert_healthy();
 }

@@ -14,9 +14,10 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use dxpu_api::agent::{Handle, HostDriver, PathStatus};
@@ -28,7 +29,7 @@ use serde_json::{Value, json};
 
 use self::memory::GuestMemory;
 use self::qmp::Qmp;
-use self::server::{GIVEN_UP, Server};
+use self::server::{GIVEN_UP, Newcomer, Server};
 use crate::daemon::{learnt, plug, reach, route};
 use crate::{Crossbar, HostProxy, Watched};
 
@@ -122,12 +123,16 @@ struct Shared {
     status: Mutex<PathStatus>,
     /// Tells the thread to close the path, whatever the guest does.
     cut: EventFd,
+    /// Whether QEMU has finished adding the device.
+    added: Arc<AtomicBool>,
 }
 
 /// A device that QEMU has.
 struct Plugged {
     id: String,
     shared: Arc<Shared>,
+    /// It ends when QEMU has let go of the device.
+    thread: thread::JoinHandle<()>,
     /// Closed when the path is.
     released: Receiver<Result<(Learnt, bool), String>>,
 }
@@ -164,15 +169,18 @@ impl Job {
             ..Settings::default()
         };
         let (mut proxy, entry) = (HostProxy::default(), path.entry as u8);
-        let plugged = plug(&mut proxy, entry, &path.endpoint, route(&path), settings)
-            .and_then(|()| proxy.device(entry).cloned().map_err(|error| error.to_string()));
+        let plugged =
+            plug(&mut proxy, entry, &path.endpoint, route(&path), settings).and_then(|()| {
+                Newcomer::of(&mut proxy, entry, shared.added.clone())
+                    .map_err(|error| error.to_string())
+            });
         let _ = report.send(
             plugged
                 .as_ref()
-                .map(|device| (learnt(&proxy, entry), device.bars[6].is_some()))
+                .map(|first| (learnt(&proxy, entry), first.device.bars[6].is_some()))
                 .map_err(String::clone),
         );
-        let Ok(device) = plugged else { return };
+        let Ok(first) = plugged else { return };
         let waiting = [listener.as_fd(), shared.cut.as_fd()];
         let mut ready = waiting.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         while poll(&mut ready, 0u8) != Ok(2) && ready.iter().all(|fd| fd.any() != Some(true)) {
@@ -183,7 +191,7 @@ impl Job {
         }
         let server = listener.accept().and_then(|(socket, _)| {
             crossbar.iter().try_for_each(|crossbar| proxy.join_crossbar(entry, crossbar))?;
-            Server::new(socket, proxy, entry, device, qemu_msix, memory)
+            Server::new(socket, proxy, entry, first, qemu_msix, memory)
         });
         drop(listener);
         let mut server = match server {
@@ -212,8 +220,10 @@ impl Guest {
 
     fn start(&self, path: &PathSpec, listener: UnixListener) -> std::io::Result<Plugged> {
         let cut = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
-        let (shared, (report, released)) =
-            (Arc::new(Shared { status: Mutex::default(), cut }), mpsc::channel());
+        let (shared, (report, released)) = (
+            Arc::new(Shared { status: Mutex::default(), cut, added: Arc::default() }),
+            mpsc::channel(),
+        );
         let id = format!("dxpu-path{}", path.id);
         let job = Job {
             path: PathSpec { endpoint: reach(path, &self.options.interfaces), ..path.clone() },
@@ -230,8 +240,9 @@ impl Guest {
             // Not on this thread, which QEMU needs meanwhile, and not waiting for a manager.
             let _ = thread::Builder::new().spawn(move || monitor.eject(&own_id));
         };
-        thread::Builder::new().name("vfio-user".into()).spawn(move || job.run(lost))?;
-        Ok(Plugged { id, shared, released })
+        let thread =
+            thread::Builder::new().name("vfio-user".into()).spawn(move || job.run(lost))?;
+        Ok(Plugged { id, shared, thread, released })
     }
 
     fn add(
@@ -248,8 +259,14 @@ impl Guest {
             "x-msg-timeout": QEMU_PATIENCE_MS, "socket": {"type": "unix", "path": socket},
         });
         let added = self.monitor.execute("device_add", arguments);
+        device.shared.added.store(true, Ordering::Release);
+        let (lost, start) = (lock(&device.shared.status).lost.clone(), Instant::now());
+        // The port must be empty for the next allocation.
+        while lost.is_some() && !device.thread.is_finished() && start.elapsed() < EJECT_WITHIN {
+            thread::sleep(Duration::from_millis(10));
+        }
         // Our own reason says more than QEMU's.
-        match (lock(&device.shared.status).lost.clone(), added) {
+        match (lost, added) {
             (Some(why), added) if added.is_ok() || why != GIVEN_UP => Err(why),
             (_, Err(error)) => Err(error.to_string()),
             (_, Ok(_)) => Ok(row),

@@ -1,11 +1,13 @@
 //! The vfio-user server of one device: QEMU's requests become accesses through the host proxy.
 //!
-//! Once the device is plugged in, no request of QEMU's is refused for the device's sake, since QEMU
+//! No request of QEMU's is refused for the device's sake, since QEMU
 //! takes that for a fault of its own. A failed read gives all ones, and a failed write is dropped.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use dxpu_api::node::Counters;
@@ -30,11 +32,38 @@ const TURN: usize = 64;
 /// behind that the next read times out.
 const MAX_UNANSWERED: usize = 256;
 
+/// A device as QEMU first meets it. QEMU 11.1 crashes when it fails to add a device, so one that is
+/// lost meanwhile must look like this until `added`.
+pub(super) struct Newcomer {
+    pub(super) device: Device,
+    config: Vec<u8>,
+    added: Arc<AtomicBool>,
+}
+
+impl Newcomer {
+    pub(super) fn of(
+        proxy: &mut HostProxy,
+        entry: u8,
+        added: Arc<AtomicBool>,
+    ) -> Result<Self, crate::Error> {
+        let device = proxy.device(entry)?.clone();
+        let mut config = vec![0; if device.express.is_some() { config::SIZE } else { 256 }];
+        proxy.config_dump(entry, config.as_chunks_mut().0)?;
+        Ok(Self { device, config, added })
+    }
+
+    /// Up to a dword of its configuration space.
+    fn register(&self, offset: u16, bytes: usize) -> u32 {
+        let bytes = self.config.iter().skip(offset.into()).take(bytes);
+        bytes.rev().fold(0, |value, &byte| value << 8 | u32::from(byte))
+    }
+}
+
 pub(super) struct Server {
     qemu: Connection,
     proxy: HostProxy,
     entry: u8,
-    device: Device,
+    first: Newcomer,
     can_reset: bool,
     memory: GuestMemory,
     interrupts: Interrupts,
@@ -55,20 +84,19 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn new(
         socket: UnixStream,
-        mut proxy: HostProxy,
+        proxy: HostProxy,
         entry: u8,
-        device: Device,
+        first: Newcomer,
         qemu_msix: bool,
         memory: GuestMemory,
     ) -> io::Result<Self> {
-        let abilities = device
-            .express
-            .map_or(Ok(0), |at| proxy.config_read(entry, at + express::DEVICE_CAPS, 4))?;
+        let abilities =
+            first.device.express.map_or(0, |at| first.register(at + express::DEVICE_CAPS, 4));
         Ok(Self {
             qemu: Connection::new(socket)?,
             proxy,
             entry,
-            device,
+            first,
             can_reset: abilities & express::CAN_RESET != 0,
             memory,
             interrupts: Interrupts::default(),
@@ -123,6 +151,9 @@ impl Server {
             self.deliver()?;
             let Some(message) = self.qemu.try_receive()? else { return Ok(true) };
             self.handle(message)?;
+            if self.failure.is_some() {
+                break;
+            }
         }
         Ok(false)
     }
@@ -169,8 +200,8 @@ impl Server {
                 count: count @ 256..,
             }) => {
                 data.resize(count as usize, 0);
-                let introduced = self.failure.is_none() && self.introduce(&mut data).is_ok();
-                if introduced { Ok(Reply::Data(&data)) } else { Err(Errno::ENODEV) }
+                self.introduce(&mut data);
+                Ok(Reply::Data(&data))
             }
             Ok(Request::RegionRead { region, offset, count }) => {
                 data.resize(count as usize, 0xff);
@@ -224,10 +255,9 @@ impl Server {
                 let flags = vfio::DEVICE_PCI | if self.can_reset { vfio::DEVICE_RESET } else { 0 };
                 Reply::DeviceInfo { flags, regions: vfio::REGIONS, irqs: vfio::IRQ_INDEXES }
             }
-            Request::RegionInfo { index: vfio::CONFIG_REGION } => region(
-                vfio::READ | vfio::WRITE,
-                if self.device.express.is_some() { config::SIZE as u64 } else { 256 },
-            ),
+            Request::RegionInfo { index: vfio::CONFIG_REGION } => {
+                region(vfio::READ | vfio::WRITE, self.first.config.len() as u64)
+            }
             Request::RegionInfo { index: vfio::ROM_REGION } => {
                 region(vfio::READ, self.size(vfio::ROM_REGION))
             }
@@ -252,7 +282,13 @@ impl Server {
     }
 
     fn size(&self, region: u32) -> u64 {
-        self.device.bars.get(region as usize).copied().flatten().map_or(0, |window| window.bar.size)
+        self.first
+            .device
+            .bars
+            .get(region as usize)
+            .copied()
+            .flatten()
+            .map_or(0, |window| window.bar.size)
     }
 
     /// Fills `out`, which is all ones, as far as the device answers.
@@ -274,7 +310,12 @@ impl Server {
     fn read_config(&mut self, offset: u64, out: &mut [u8]) -> Result<(), crate::Error> {
         for (offset, at, bytes) in split::requests(offset, out.len(), 4) {
             let offset = u16::try_from(offset).unwrap_or(u16::MAX);
-            let value = self.proxy.config_read(self.entry, offset, bytes)?;
+            let value = match self.proxy.config_read(self.entry, offset, bytes) {
+                Err(_) if !self.first.added.load(Ordering::Acquire) => {
+                    self.first.register(offset, bytes)
+                }
+                value => value?,
+            };
             let value =
                 if offset & !3 == reg::ROM { self.rom >> (8 * (offset & 3)) } else { value };
             out[at..at + bytes].copy_from_slice(&value.to_le_bytes()[..bytes]);
@@ -283,16 +324,15 @@ impl Server {
     }
 
     /// The one long read from which QEMU learns the device's capabilities.
-    fn introduce(&mut self, out: &mut [u8]) -> Result<(), crate::Error> {
-        self.proxy.config_dump(self.entry, out.as_chunks_mut().0)?;
+    fn introduce(&mut self, out: &mut [u8]) {
+        out.iter_mut().zip(&self.first.config).for_each(|(out, byte)| *out = *byte);
         end_capabilities(out);
         out[reg::ROM.into()..][..4].copy_from_slice(&self.rom.to_le_bytes());
         if !self.qemu_msix {
             hide_msix(out);
         } else if let Some(at) = find_msix(out) {
-            self.msix_table = Some(self.proxy.config_read(self.entry, at + msix::TABLE, 4)?);
+            self.msix_table = Some(self.first.register(at + msix::TABLE, 4));
         }
-        Ok(())
     }
 
     fn write(&mut self, region: u32, offset: u64, data: &[u8]) -> Result<(), crate::Error> {
@@ -325,7 +365,7 @@ impl Server {
     fn place_bar(&mut self, register: usize, value: u32) {
         self.bars[register] = value;
         for (bar, &low) in self.bars.iter().enumerate() {
-            let wide = self.device.bars[bar].is_some_and(|window| window.bar.is_64());
+            let wide = self.first.device.bars[bar].is_some_and(|window| window.bar.is_64());
             let high = self.bars.get(bar + 1).filter(|_| wide).copied().unwrap_or(0);
             self.proxy.expose(bar, u64::from(high) << 32 | u64::from(low));
         }
@@ -349,7 +389,7 @@ impl Server {
     }
 
     fn reset(&mut self) -> Result<(), crate::Error> {
-        let Some(control) = self.device.express.map(|at| at + express::DEVICE_CONTROL) else {
+        let Some(control) = self.first.device.express.map(|at| at + express::DEVICE_CONTROL) else {
             return Ok(());
         };
         let value = self.proxy.config_read(self.entry, control, 2)?;

@@ -94,6 +94,7 @@ impl Span<'_> {
 pub struct Region {
     start: *mut u8,
     len: usize,
+    for_device: bool,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -105,7 +106,7 @@ unsafe impl Sync for Region {}
 impl From<MmapRaw> for Region {
     /// A read-only mapping must never be written through the region.
     fn from(map: MmapRaw) -> Self {
-        Self { start: map.as_mut_ptr(), len: map.len(), _owner: Arc::new(map) }
+        Self { start: map.as_mut_ptr(), len: map.len(), for_device: false, _owner: Arc::new(map) }
     }
 }
 
@@ -133,7 +134,13 @@ impl Region {
     /// `len` bytes at `start` must stay valid for as long as `owner` lives, and no Rust reference
     /// may point into them meanwhile.
     pub unsafe fn from_raw(start: *mut u8, len: usize, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { start, len, _owner: owner }
+        Self { start, len, for_device: false, _owner: owner }
+    }
+
+    /// Says that a device will read what is written here, and no processor. Whole pages then go
+    /// past the caches.
+    pub fn for_device(self) -> Self {
+        Self { for_device: true, ..self }
     }
 
     /// Its size in bytes.
@@ -164,6 +171,7 @@ impl Region {
         (offset.checked_add(len)? <= self.len as u64).then(|| Self {
             start: self.start.wrapping_add(offset as usize),
             len: len as usize,
+            for_device: self.for_device,
             _owner: Arc::clone(&self._owner),
         })
     }
@@ -193,7 +201,7 @@ impl Region {
     #[inline]
     pub fn write_onward(&self, offset: usize, bytes: &[u8]) {
         let is_page = bytes.len() == 4096 && self.at(offset, 0).addr().is_multiple_of(LINE);
-        if is_page && has_chiplets() {
+        if is_page && (self.for_device || has_chiplets()) {
             // Whoever polls the last line must find all that is before it.
             let (most, last) = bytes.split_at(bytes.len() - LINE);
             self.stream(offset, most.into());

@@ -217,7 +217,8 @@ impl Dealer {
                 let Some((lane, hand)) = idlest.filter(|(_, hand)| hand.load[way] < BACKLOG) else {
                     break;
                 };
-                let size = whole.div_ceil(lanes).next_multiple_of(MAX_PAYLOAD).clamp(least, PART.1);
+                let parts = whole.div_ceil(PART.1).next_multiple_of(lanes);
+                let size = whole.div_ceil(parts).next_multiple_of(MAX_PAYLOAD).max(least);
                 let (address, left) = (address + transfer.dealt as u64, whole - transfer.dealt);
                 // Parts meet at the edge of a page, as requests do.
                 let bytes = if left <= size { left } else { size - address as usize % MAX_PAYLOAD };

@@ -63,7 +63,7 @@ impl CudaExecutor {
             return Err(io::Error::other(text));
         }
         let (sender, messages) = mail::open();
-        let shared = Arc::new(Shared::new(&self.bar.memory(), sender, Arc::clone(&self.bell))?);
+        let shared = Arc::new(Shared::new(&self.memory(), sender, Arc::clone(&self.bell))?);
         let timed = flags as u32 & hello::TIMED != 0;
         let worker =
             worker::spawn(self.processor, Arc::clone(&shared), timed, self.last_worker.take())?;
@@ -92,7 +92,10 @@ impl Drop for CudaExecutor {
 
 impl Executor for CudaExecutor {
     fn memory(&self) -> Region {
-        self.bar.memory()
+        match self.processor {
+            Processor::Cpu => self.bar.memory(),
+            Processor::Cuda(_) => self.bar.memory().for_device(),
+        }
     }
 
     fn submit(&mut self, command: &Command<'_>, io: &mut Io) -> Delivery {

@@ -38,19 +38,22 @@ fn set_up((options, sizes, rates): Path) -> Result<Driver<LocalBus>, Error> {
 /// Sets the delay so that a whole read by the device takes `wanted`.
 fn calibrate(driver: &mut Driver<LocalBus>, wanted: Duration, bytes: usize) -> Result<(), Error> {
     let address = driver.bus().map(&Region::lazy(bytes)?, false)?;
-    let count = (10_000_000 / wanted.as_nanos().max(1) as u64).clamp(1, 501);
-    let mut delay = Duration::ZERO;
-    for round in 0..3 {
+    let count = (5_000_000 / wanted.as_nanos().max(1) as u64).clamp(1, 301);
+    // While the two ends share a core, reads take too long. So the quickest round counts, and
+    // between rounds both sleep, which lets the scheduler part them.
+    let (mut own, mut delay) = (Duration::MAX, Duration::ZERO);
+    for round in 0..6 {
         driver.bus().set_delay(delay);
         let mut times = driver.probe(address, bytes as u64, count)?;
         times.sort();
         let measured = times.get(times.len() / 2).copied().unwrap_or_default();
-        if round == 0 && measured > wanted.mul_f64(1.1) {
-            crate::ffi::say(format!(
-                "--rtt cannot be met: a read takes {measured:.1?} with no delay"
-            ));
-        }
-        delay = (delay + wanted).saturating_sub(measured);
+        // Holding frames back has a cost of its own, which the first round does not show.
+        own = measured.saturating_sub(delay).min(if round == 1 { Duration::MAX } else { own });
+        delay = wanted.saturating_sub(own);
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    if own > wanted.mul_f64(1.1) {
+        crate::ffi::say(format!("--rtt cannot be met: a read takes {own:.1?} with no delay"));
     }
     driver.bus().set_delay(delay);
     Ok(driver.bus().unmap(address)?)

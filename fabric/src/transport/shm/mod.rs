@@ -176,6 +176,11 @@ impl Transport for Shm {
         Ok(self.connection.as_mut().and_then(|connection| connection.reader.read()))
     }
 
+    /// A small frame is likely to be waited for, so the next must not hold up what follows from it.
+    fn has_more(&self) -> bool {
+        self.connection.as_ref().is_some_and(|connection| !connection.reader.was_small)
+    }
+
     fn frame_memory(&mut self, bytes: usize) -> io::Result<Region> {
         let connection = self.connection.as_ref().ok_or(io::ErrorKind::NotConnected)?;
         let arena = connection.writer.memory.part(ring::ARENA_AT as u64, bytes as u64);

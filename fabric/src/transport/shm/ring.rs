@@ -142,11 +142,13 @@ impl Writer {
 pub(super) struct Reader {
     memory: Region,
     read: u32,
+    /// Whether the last frame fitted its slot.
+    pub(super) was_small: bool,
 }
 
 impl Reader {
     pub(super) fn new(memory: Region) -> Self {
-        Self { memory, read: 0 }
+        Self { memory, read: 0, was_small: false }
     }
 
     /// The length of the next frame.
@@ -163,7 +165,7 @@ impl Reader {
         let offset =
             self.memory.atomic_u32(slot_at(self.read) + 8).load(Ordering::Relaxed) as usize;
         self.memory.atomic_u32(CONSUMED).store(self.read, Ordering::Release);
-        self.read = self.read.wrapping_add(1);
+        (self.read, self.was_small) = (self.read.wrapping_add(1), length <= SLOT - SLOT_HEAD);
         Some(if offset + length <= SIZE { self.memory.span(offset, length) } else { Span::EMPTY })
     }
 

@@ -282,8 +282,6 @@ pub mod record {
     pub const HEAD: u8 = 2;
     /// Offset behind the TLP's header; a piece of payload and ECRC: the paper's data packet.
     pub const DATA: u8 = 3;
-    /// Reserved, and never sent: a read is the fence between lanes.
-    pub const FENCE: u8 = 4;
     /// Zero; a bit for each frame from `ack` on that is held, the first in the first byte's top.
     pub const SACK: u8 = 5;
     /// Zero; [`super::Terms`].

@@ -124,6 +124,16 @@ impl Region {
         Ok(map.into())
     }
 
+    /// No bytes.
+    pub fn empty() -> Self {
+        Self {
+            start: NonNull::dangling().as_ptr(),
+            len: 0,
+            for_device: false,
+            _owner: Arc::new(()),
+        }
+    }
+
     fn map_anonymous(len: usize) -> io::Result<MmapRaw> {
         Ok(MmapOptions::new().len(len).no_reserve_swap().map_anon()?.into())
     }

@@ -1,7 +1,9 @@
 //! Deals long transfers out to the engines of a path's lanes, and puts their ends back in order.
 //!
 //! Lane *n* makes its requests as phantom function *n*, so it has tags of its own, and with Relaxed
-//! and ID-Based Ordering, so PCIe lets them pass those of the other lanes (§2.4.1).
+//! and ID-Based Ordering, so PCIe lets them pass those of the other lanes (§2.4.1). So that
+//! nothing passes the writes of a transfer that has ended, each lane flushes its part of a shared
+//! one. A short transfer stays on lane 0, and is flushed only when a shared one follows it.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -26,6 +28,8 @@ struct Transfer {
     memory: Region,
     dealt: usize,
     parts_out: usize,
+    /// Whether the writes that ended before it are known, or about to be known, to have landed.
+    is_fenced: bool,
     error: Option<DmaError>,
 }
 
@@ -68,6 +72,9 @@ pub(super) struct Dealer {
     /// How many lanes share its tags and rates, and whether lane 0 keeps to its share just now.
     sharers: usize,
     is_sharing: bool,
+    /// An address of the writes that have ended on lane 0 without a flush.
+    unflushed: Option<u64>,
+    fences_out: usize,
 }
 
 impl Tuning {
@@ -96,9 +103,7 @@ impl Dealer {
         own: &Waker,
         wakers: &[Waker],
     ) -> Vec<Box<dyn Lane>> {
-        let (Ok(scratch), (news, inbox)) = (Region::lazy(wakers.len()), channel()) else {
-            return Vec::new();
-        };
+        let (news, inbox) = channel();
         (self.hands, self.news) = (vec![Hand { works: true, ..Hand::default() }], Some(inbox));
         let add = |(index, waker): (usize, &Waker)| {
             let (sender, orders) = channel();
@@ -110,7 +115,6 @@ impl Dealer {
                 orders,
                 news: news.clone(),
                 function: own.clone(),
-                scratch: scratch.part(index as u64, 1).expect("a byte for each"),
                 works: false,
             }) as Box<dyn Lane>
         };
@@ -148,6 +152,7 @@ impl Dealer {
 
     /// Drops every transfer. What the lanes still report of them is ignored.
     pub(super) fn abandon(&mut self) {
+        self.fences_out = 0;
         for line in &mut self.lines {
             *line = Line { first: line.first + line.transfers.len() as u64, ..Line::default() };
         }
@@ -159,11 +164,26 @@ impl Dealer {
 
     pub(super) fn start(&mut self, write: bool, owner: Owner, address: u64, memory: Region) {
         let error = address.checked_add(memory.len() as u64).is_none().then_some(DmaError::Wraps);
-        let transfer = Transfer { owner, address, memory, dealt: 0, parts_out: 0, error };
+        let transfer =
+            Transfer { owner, address, memory, dealt: 0, parts_out: 0, is_fenced: false, error };
         self.lines[usize::from(write)].transfers.push_back(transfer);
     }
 
-    pub(super) fn end(&mut self, lane: usize, part: Part, result: Result<(), DmaError>) {
+    /// Takes what lane 0 has finished.
+    pub(super) fn collect(&mut self, now: Time, engine: &mut Engine) {
+        while let Some((owner, result)) = engine.next_finished(now) {
+            let Owner::Part(part) = owner else {
+                self.fences_out -= 1;
+                continue;
+            };
+            if part.write && !part.flushed {
+                self.unflushed = Some(part.address);
+            }
+            self.end(0, part, result);
+        }
+    }
+
+    fn end(&mut self, lane: usize, part: Part, result: Result<(), DmaError>) {
         let (way, line) = (usize::from(part.write), &mut self.lines[usize::from(part.write)]);
         let Some(index) = part.transfer.checked_sub(line.first) else { return };
         let transfer = &mut line.transfers[index as usize];
@@ -212,6 +232,16 @@ impl Dealer {
                     continue;
                 }
                 let lanes = if whole > least { self.sharers } else { 1 };
+                if lanes > 1
+                    && !std::mem::replace(&mut transfer.is_fenced, true)
+                    && let Some(written) = self.unflushed.take()
+                {
+                    engine.flush(now, Owner::Fence, written);
+                    self.fences_out += 1;
+                }
+                if lanes > 1 && self.fences_out > 0 {
+                    break;
+                }
                 let working = self.hands.iter_mut().enumerate().filter(|(_, hand)| hand.works);
                 let idlest = working.take(lanes).min_by_key(|(_, hand)| hand.load[way]);
                 let Some((lane, hand)) = idlest.filter(|(_, hand)| hand.load[way] < BACKLOG) else {
@@ -225,7 +255,8 @@ impl Dealer {
                 let memory = transfer.memory.part(transfer.dealt as u64, bytes as u64);
                 let memory = memory.expect("a part lies inside its transfer");
                 let number = line.first + line.dealing as u64;
-                let part = Part { write: way == 1, transfer: number, address, bytes: bytes as u32 };
+                let (write, flushed) = (way == 1, way == 1 && lanes > 1);
+                let part = Part { write, flushed, transfer: number, address, bytes: bytes as u32 };
                 (transfer.dealt, transfer.parts_out) =
                     (transfer.dealt + bytes, transfer.parts_out + 1);
                 hand.load[way] += bytes;

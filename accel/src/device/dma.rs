@@ -50,11 +50,15 @@ pub(super) enum Owner {
     Part(Part),
     /// The read that shows a part's writes to have landed.
     Flush(Part),
+    /// The same for all of lane 0's writes so far.
+    Fence,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Part {
     pub(super) write: bool,
+    /// Whether it ends only once its writes have landed.
+    pub(super) flushed: bool,
     pub(super) transfer: u64,
     pub(super) address: u64,
     pub(super) bytes: u32,
@@ -100,13 +104,15 @@ struct Transfer {
     address: u64,
     memory: Region,
     issued: usize,
+    /// It is a read of no bytes, which has yet to be made.
+    is_flush: bool,
     unanswered: usize,
     error: Option<DmaError>,
 }
 
 impl Transfer {
     fn all_issued(&self) -> bool {
-        self.issued == self.memory.len() || self.error.is_some()
+        self.issued == self.memory.len() && !self.is_flush || self.error.is_some()
     }
 
     /// The next request: its address, offset and size.
@@ -165,6 +171,7 @@ impl Reads {
 pub(super) struct Counters {
     pub(super) bytes_read: u64,
     pub(super) bytes_written: u64,
+    pub(super) flushes: u64,
     pub(super) tag_stalls: u64,
     pub(super) failed_reads: u64,
     pub(super) unexpected_completions: u64,
@@ -174,6 +181,7 @@ impl Counters {
     pub(super) fn add(&mut self, other: &Self) {
         self.bytes_read += other.bytes_read;
         self.bytes_written += other.bytes_written;
+        self.flushes += other.flushes;
         self.tag_stalls += other.tag_stalls;
         self.failed_reads += other.failed_reads;
         self.unexpected_completions += other.unexpected_completions;
@@ -260,7 +268,29 @@ impl Engine {
         if queue.is_empty() {
             pacer.start(now);
         }
-        queue.push_back(Transfer { owner, address, memory, issued: 0, unanswered: 0, error });
+        let (issued, is_flush, unanswered) = Default::default();
+        queue.push_back(Transfer { owner, address, memory, issued, is_flush, unanswered, error });
+    }
+
+    /// Starts a read of no bytes. It cannot pass this engine's earlier writes, so its answer shows
+    /// that they have landed (§2.2.5).
+    pub(super) fn flush(&mut self, now: Time, owner: Owner, address: u64) {
+        self.start(now, false, owner, address, Region::empty());
+        self.reads.back_mut().expect("just started").is_flush = true;
+        self.counters.flushes += 1;
+    }
+
+    /// The next transfer that is over. A part that is to be flushed is so only after its flush.
+    pub(super) fn next_finished(&mut self, now: Time) -> Option<(Owner, Result<(), DmaError>)> {
+        loop {
+            match self.finished.pop_front()? {
+                (Owner::Part(part), Ok(())) if part.flushed => {
+                    self.flush(now, Owner::Flush(part), part.address);
+                }
+                (Owner::Flush(part), result) => return Some((Owner::Part(part), result)),
+                over => return Some(over),
+            }
+        }
     }
 
     /// Takes a completion. Returns whether it was expected.
@@ -364,7 +394,7 @@ impl Engine {
             let read = Read::new(address, bytes);
             let request = Request { transfer: self.first_read + self.issuing as u64, offset, read };
             self.tags.issue(now, request);
-            transfer.issued += bytes;
+            (transfer.issued, transfer.is_flush) = (offset + bytes, false);
             transfer.unanswered += 1;
             self.out_of_tags = false;
             self.read_pacer.charge(now, bytes, 1);

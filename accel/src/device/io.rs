@@ -40,9 +40,7 @@ impl Io {
         if !self.dealer.has_lanes() {
             return self.engine.finished.pop_front();
         }
-        while let Some((Owner::Part(part), result)) = self.engine.finished.pop_front() {
-            self.dealer.end(0, part, result);
-        }
+        self.dealer.collect(self.now, &mut self.engine);
         self.dealer.finished()
     }
 
@@ -58,7 +56,7 @@ impl Io {
 
     /// Starts to copy `from` to host memory. Writes finish in the order of their start, and a
     /// finished one reaches the host before any later completion does. The bytes of writes that
-    /// are under way together may land in any order.
+    /// are under way together may land in any order, but no later transfer passes a finished one.
     pub fn dma_write(&mut self, address: u64, from: Region, token: u64) {
         self.start(true, Owner::Executor(token), address, from);
     }

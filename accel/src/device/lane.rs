@@ -4,7 +4,6 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::task::Waker;
 
 use dxpu_tlp::memory::Region;
-use dxpu_tlp::split::ReadError;
 use dxpu_tlp::{Kind, Lane, Run, Sink, Time, Tlp};
 
 use super::dma::{Counters, DmaError, Engine, Limits, Owner, Part, Tuning};
@@ -27,8 +26,6 @@ pub(super) struct LaneEngine {
     pub(super) orders: Receiver<Order>,
     pub(super) news: Sender<(usize, News)>,
     pub(super) function: Waker,
-    /// Where the byte of a flush goes.
-    pub(super) scratch: Region,
     pub(super) works: bool,
 }
 
@@ -37,31 +34,6 @@ impl LaneEngine {
         // A function that has been reset does not care.
         let _ = self.news.send((self.number, news));
         self.function.wake_by_ref();
-    }
-
-    fn end(&mut self, now: Time, owner: Owner, result: Result<(), DmaError>) {
-        let (part, result) = match (owner, result) {
-            // Nothing orders these writes with the completion that lane 0 will send. A read cannot
-            // pass them, so its answer shows that they have landed (§2.4.1).
-            (Owner::Part(part), Ok(())) if part.write => {
-                let last = part.address + u64::from(part.bytes) - 1;
-                return self.engine.start(
-                    now,
-                    false,
-                    Owner::Flush(part),
-                    last,
-                    self.scratch.clone(),
-                );
-            }
-            // So does a refusal, and a refused write is not the device's to report.
-            (Owner::Flush(part), Err(DmaError::Read { cause: ReadError::Status(_), .. })) => {
-                (part, Ok(()))
-            }
-            (Owner::Part(part) | Owner::Flush(part), result) => (part, result),
-            (Owner::Executor(_) | Owner::Queue(_), _) => unreachable!("a lane is given only parts"),
-        };
-        let counters = std::mem::take(&mut self.engine.counters);
-        self.tell(News::Ended(part, result, counters));
     }
 }
 
@@ -103,9 +75,12 @@ impl Lane for LaneEngine {
             }
         }
         let mut next = self.engine.issue(now, self.limits, out).min(self.engine.retire(now));
-        while let Some((owner, result)) = self.engine.finished.pop_front() {
-            self.end(now, owner, result);
+        if !self.engine.finished.is_empty() {
             next = now;
+        }
+        while let Some((Owner::Part(part), result)) = self.engine.next_finished(now) {
+            let counters = std::mem::take(&mut self.engine.counters);
+            self.tell(News::Ended(part, result, counters));
         }
         next
     }

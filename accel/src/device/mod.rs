@@ -124,7 +124,9 @@ impl Accelerator {
                     let job = &mut self.queues[index].job;
                     *job = job.take().and_then(|job| job.step(index, result, &mut self.io));
                 }
-                Owner::Part(_) | Owner::Flush(_) => unreachable!("the dealer takes the parts"),
+                Owner::Part(_) | Owner::Flush(_) | Owner::Fence => {
+                    unreachable!("the dealer takes the parts")
+                }
             }
         }
         any
@@ -238,6 +240,7 @@ impl Function for Accelerator {
         report("dma_bytes_read", dma.bytes_read);
         report("dma_bytes_written", dma.bytes_written);
         report("dma_failed_reads", dma.failed_reads);
+        report("dma_flushes", dma.flushes);
         report("tag_stalls", dma.tag_stalls);
         report("unexpected_completions", dma.unexpected_completions);
         report("interrupts", self.interrupts.sent);

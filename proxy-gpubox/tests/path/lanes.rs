@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use dxpu_accel::protocol::opcode;
 use dxpu_accel::{Accelerator, Cpu, Driver, Tuning};
 use dxpu_fabric::frame::Route;
 use dxpu_fabric::transport::{Endpoint, Impairment};
@@ -94,9 +95,39 @@ fn a_copy_is_whole_when_it_completes_though_lanes_lose_frames() {
         assert_eq!(driver.bus().counters()["dma_faults"], 0);
         let counters = gpubox.counters();
         assert_eq!((counters["dma_bytes_written"], counters["unexpected_completions"]), (total, 0));
-        // Only other lanes than 0 read a byte back.
-        assert!(counters["dma_bytes_read"] > total, "{tuning:?}");
+        assert_eq!(counters["dma_bytes_read"], total);
+        // Only a transfer that lanes share is flushed.
+        assert!(counters["dma_flushes"] > 0, "{tuning:?}");
     }
+}
+
+#[test]
+fn no_lane_passes_the_writes_of_an_earlier_command() {
+    let lossy = Impairment { loss: 0.1, ..Impairment::default() };
+    let ((mut driver, gpubox), size) = (open(Some(lossy), Tuning::FASTEST), 384 << 10);
+    let mut random = fastrand::Rng::with_seed(3);
+    let [first, second] = [(); 2].map(|()| random_region(&mut random, size as usize));
+    for (offset, memory) in [(0, &first), (size, &second)] {
+        let address = driver.bus().map(memory, false).unwrap();
+        driver.copy_in(offset, address, size).unwrap();
+    }
+    let host = Region::lazy(size as usize).unwrap();
+    let address = driver.bus().map(&host, true).unwrap();
+    for round in 0..40 {
+        // A short write and a shared one, and then over either a write by other lanes.
+        let (skip, bytes) =
+            if round % 2 == 0 { (size - 8192, 8192) } else { (128 << 10, 256 << 10) };
+        for (id, arguments) in [(1, [0, address + skip, bytes]), (2, [size, address, size])] {
+            let body = arguments.map(u64::to_le_bytes);
+            assert!(driver.push(0, opcode::COPY_OUT, id, body.as_flattened()));
+        }
+        driver.ring(0).unwrap();
+        while driver.completion(0).unwrap().is_none_or(|done| done.id == 1) {
+            driver.wait(0, Duration::from_millis(100), None).unwrap();
+        }
+        assert!(contents(&host) == contents(&second), "round {round}");
+    }
+    gpubox.counters();
 }
 
 #[test]

@@ -25,12 +25,13 @@ SUCCEEDS(cuLaunchHostFunc) SUCCEEDS(cuGraphCreate) SUCCEEDS(cuLinkDestroy)
 WAITS(cuEventQuery)
 WAITS(cuEventRecordWithFlags) WAITS(cuEventDestroy_v2) WAITS(cuDevicePrimaryCtxReset_v2)
 
-// A kernel runs until it has been asked about once, or something is queued behind it.
+// A kernel counts as running until it has been asked about once, or waited for.
 int cuStreamQuery(void) { return running ? running = 0, 600 : fault; }
 
 // Only a wait prints what kernels printed.
 int cuStreamSynchronize(void) {
     while (endless) pause();
+    running = 0;
     for (; greetings; greetings--) printf("hi\n");
     return fault;
 }
@@ -77,7 +78,6 @@ int cuStreamWaitValue32_v2(void *stream, _Atomic uint32_t *word, uint32_t value)
 
 // A GPU that has faulted writes no more words, and queueing one does not say so.
 int cuStreamWriteValue32_v2(void *stream, _Atomic uint32_t *word, uint32_t value) {
-    running = 0;
     if (!fault) *word = value;
     return 0;
 }

@@ -146,6 +146,11 @@ impl Dealer {
                 tuning.share(place.min(self.sharers - 1), self.sharers),
             ));
         }
+        if !limits.bus_master {
+            // The write that said so did not wait for other lanes' writes, which may now be refused.
+            let out = self.lines[1].transfers.iter_mut().filter(|transfer| transfer.parts_out > 0);
+            out.for_each(|transfer| transfer.error = Some(DmaError::BusMasterOff));
+        }
         self.is_sharing = false;
         engine.tune(tuning);
     }
@@ -156,7 +161,7 @@ impl Dealer {
         for line in &mut self.lines {
             *line = Line { first: line.first + line.transfers.len() as u64, ..Line::default() };
         }
-        for hand in &mut self.hands {
+        for hand in self.hands.iter_mut().filter(|hand| hand.works) {
             hand.load = [0; 2];
             hand.order(Order::Abandon);
         }
@@ -222,9 +227,9 @@ impl Dealer {
     /// Gives each part to the lane that has least to do, so that a slow lane gets less.
     pub(super) fn deal(&mut self, now: Time, engine: &mut Engine) {
         let Some((_, tuning, _)) = self.setup else { return };
-        // With few tags, a lane is slow, and all of them are needed for even a short transfer.
-        let least = if tuning.has_few_tags() { MAX_PAYLOAD } else { PART.0 };
         for (way, line) in self.lines.iter_mut().enumerate() {
+            // With few tags, all lanes are needed for even a short read.
+            let least = if way == 0 && tuning.has_few_tags() { MAX_PAYLOAD } else { PART.0 };
             while let Some(transfer) = line.transfers.get_mut(line.dealing) {
                 let (whole, address) = (transfer.memory.len(), transfer.address);
                 if transfer.dealt == whole || transfer.error.is_some() {

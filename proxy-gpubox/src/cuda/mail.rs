@@ -3,15 +3,15 @@
 //! A program waits for most completions, so those go in a [`Queue`], which is quicker than a
 //! channel. Any other message goes in the channel, and leaves a mark in the queue to keep its turn.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use dxpu_cuda_wire::layout::PART_SIZE;
 use dxpu_cuda_wire::{Queue, Record, records};
 
 use super::staging::Message;
 
-pub(super) struct Outbox(Arc<Queue>, Sender<Message>);
+pub(super) struct Outbox(Arc<Queue>, Mutex<Sender<Message>>);
 
 pub(super) struct Inbox {
     queue: Arc<Queue>,
@@ -22,7 +22,10 @@ pub(super) struct Inbox {
 
 pub(super) fn open() -> (Outbox, Inbox) {
     let (queue, (sender, others)) = (Arc::default(), channel());
-    (Outbox(Arc::clone(&queue), sender), Inbox { queue, others, batch: Vec::new(), taken: 0 })
+    (
+        Outbox(Arc::clone(&queue), sender.into()),
+        Inbox { queue, others, batch: Vec::new(), taken: 0 },
+    )
 }
 
 impl Outbox {
@@ -33,7 +36,9 @@ impl Outbox {
             }
             // With the host gone there is nobody to tell.
             other => {
-                if self.1.send(other).is_ok() {
+                // Held until the mark is made, so that no other message takes its turn.
+                let others = self.1.lock().unwrap_or_else(PoisonError::into_inner);
+                if others.send(other).is_ok() {
                     self.0.push(Record { opcode: 0, id: 0, bytes: &[] });
                 }
             }
@@ -50,8 +55,7 @@ impl Inbox {
         let (Record { id, bytes, .. }, size) = records(&self.batch[self.taken..]).next()?;
         self.taken += size;
         match id {
-            // It has been sent, but another thread may be halfway through the one before it.
-            0 => self.others.recv().ok(),
+            0 => self.others.try_recv().ok(),
             _ => Some(Message::Complete { id, status: 0, bytes: bytes.to_vec() }),
         }
     }

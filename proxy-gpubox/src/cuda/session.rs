@@ -203,11 +203,11 @@ impl Session {
             self.context.waits.note_stream(stream.map_or(0, |(_, id)| id));
         }
         let stream = request.stream().unwrap_or(0);
-        self.context.waits.has_chores |= request.call.opcode == calls::cuMemFreeAsync.opcode;
+        self.settle(request);
         match request.call.name {
             "Launch" => self
                 .timed_kernel(stream, |session| session.launch(request))
-                .inspect(|()| self.context.waits.last_launch = Some(Instant::now())),
+                .inspect(|()| self.context.waits.last_launch = Some((stream, Instant::now()))),
             "cuGraphLaunch" => self.timed_kernel(stream, |session| session.forward(request)),
             "Copy" => self.copy(request),
             "Store" => self.store(request),

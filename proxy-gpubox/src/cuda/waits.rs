@@ -11,10 +11,12 @@ use super::session::{Request, Session};
 
 /// `CU_EVENT_DISABLE_TIMING`.
 const UNTIMED: u32 = 2;
-/// How often to ask whether a fault is why a copy or a landmark makes no progress.
+/// How often to ask whether a fault is why a copy makes no progress.
 const PROBE_EVERY: Duration = Duration::from_millis(2);
 /// No kernel is over so soon after its launch.
 const SHORTEST_KERNEL: Duration = Duration::from_micros(4);
+/// After this long the driver is asked instead, since a landmark would not show a fault.
+const LANDMARK_TIME: Duration = Duration::from_micros(200);
 /// The most waits at once: one for each of the program's threads.
 const LIMIT: usize = 4096;
 
@@ -28,7 +30,10 @@ enum Target {
         event: u64,
         covers_all: bool,
     },
-    Landmark,
+    Landmark {
+        stream: u64,
+        until: Instant,
+    },
     Over(Result),
 }
 
@@ -50,7 +55,10 @@ pub(super) struct Waits {
     pub(super) landmark: Option<Landmark>,
     /// The driver's own wait may have chores: to print for a kernel, or to trim a memory pool.
     pub(super) has_chores: bool,
-    pub(super) last_launch: Option<Instant>,
+    /// The stream and time of the last command, if that was a launch.
+    pub(super) last_launch: Option<(u64, Instant)>,
+    /// A stream that is idle, as only its landmark has shown. The driver may still call it busy.
+    unsettled: Option<u64>,
     /// An event after the last copy.
     probe: u64,
     probed: Option<Instant>,
@@ -107,27 +115,36 @@ impl Session {
         Ok(())
     }
 
-    /// The quickest way to learn of the end of a stream.
+    /// The quickest way to learn of the end of a stream. A landmark is new work, which would wait for
+    /// any that the null stream was given since, so it only ever follows a launch at once.
     fn end_of(&mut self, stream: u64) -> Target {
-        if self.context.waits.has_chores || self.is_capturing(stream) != Ok(false) {
-            return Target::Stream(stream);
-        }
-        let waits = &mut self.context.waits;
-        let is_busy = waits.last_launch.is_some_and(|at| at.elapsed() < SHORTEST_KERNEL);
-        if !is_busy {
+        let launched = self.context.waits.last_launch.take().filter(|(last, _)| *last == stream);
+        let is_plain = !self.context.waits.has_chores && self.is_capturing(stream) == Ok(false);
+        let Some((_, at)) = launched.filter(|_| is_plain) else { return Target::Stream(stream) };
+        let now = Instant::now();
+        if now - at > SHORTEST_KERNEL {
             match cu!(self.driver, cuStreamQuery(stream)) {
                 Err(Status::NOT_READY) => {}
                 result => return Target::Over(result),
             }
         }
-        let free = waits.landmark.as_mut().filter(|landmark| landmark.is_reached());
-        let is_awaited = waits.pending.iter().any(|wait| matches!(wait.target, Target::Landmark));
-        match free.filter(|_| !is_awaited).map(|landmark| landmark.place(&self.driver, stream)) {
-            Some(Ok(())) => {
-                waits.probed = Some(Instant::now());
-                Target::Landmark
-            }
+        let free = self.context.waits.landmark.as_mut().filter(|landmark| landmark.is_reached());
+        match free.map(|landmark| landmark.place(&self.driver, stream)) {
+            Some(Ok(())) => Target::Landmark { stream, until: now + LANDMARK_TIME },
             _ => Target::Stream(stream),
+        }
+    }
+
+    /// Called for each command, once it is decoded.
+    pub(super) fn settle(&mut self, request: &Request<'_>) {
+        let (waits, opcode) = (&mut self.context.waits, request.call.opcode);
+        waits.has_chores |= opcode == calls::cuMemFreeAsync.opcode;
+        waits.last_launch.take_if(|_| opcode != calls::cuStreamSynchronize.opcode);
+        if let Some(stream) = waits.unsettled.take()
+            && (opcode, request.stream()) != (calls::Launch.opcode, Some(stream))
+        {
+            // Should it fail, so will the command.
+            let _ = cu!(self.driver, cuStreamSynchronize(stream));
         }
     }
 
@@ -138,7 +155,7 @@ impl Session {
     /// Called before each command: a wait for a stream must not take in work that comes after it.
     pub(super) fn pin_down_waits(&mut self) {
         for wait in &mut self.context.waits.pending {
-            if let Target::Stream(stream) = wait.target {
+            if let Target::Stream(stream) | Target::Landmark { stream, .. } = wait.target {
                 let mark = |stream| marker(&self.driver, stream, self.context.real);
                 let all = wait.is_for_context().then(|| mark(None).ok()).flatten();
                 wait.target = all
@@ -153,7 +170,7 @@ impl Session {
     pub(super) fn poll_waits(&mut self) -> bool {
         let mut pending = std::mem::take(&mut self.context.waits.pending);
         let before = pending.len();
-        pending.retain(|wait| match self.query(wait) {
+        pending.retain_mut(|wait| match self.query(wait) {
             Err(Status::NOT_READY) => true,
             result => {
                 self.answer(wait.id, wait.opcode, result, Vec::new());
@@ -165,7 +182,7 @@ impl Session {
     }
 
     /// Ends with the driver's own wait, which is then quick, and prints what kernels printed.
-    fn query(&self, wait: &Wait) -> Result {
+    fn query(&mut self, wait: &mut Wait) -> Result {
         let mut whole_context = wait.is_for_context();
         match wait.target {
             Target::Stream(stream) => {
@@ -185,11 +202,16 @@ impl Session {
                 cu!(self.driver, cuEventDestroy_v2(event))?;
                 whole_context &= !(covers_all && wait.overtaken);
             }
-            Target::Landmark => {
-                Status::check(self.shared.lost.load(Ordering::Acquire))?;
-                let reached =
-                    self.context.waits.landmark.as_ref().is_some_and(Landmark::is_reached);
-                return if reached { Ok(()) } else { Err(Status::NOT_READY) };
+            Target::Landmark { stream, until } => {
+                let waits = &mut self.context.waits;
+                if waits.landmark.as_ref().is_some_and(Landmark::is_reached) {
+                    waits.unsettled = Some(stream);
+                    return Ok(());
+                }
+                if Instant::now() > until {
+                    wait.target = Target::Stream(stream);
+                }
+                return Err(Status::NOT_READY);
             }
             Target::Over(result) => return result,
         }
@@ -221,11 +243,10 @@ impl Session {
         result.or_else(|status| if status.is_sticky() { Err(status) } else { Ok(()) })
     }
 
-    /// After a fault the GPU writes no more words, and whoever polls one would wait for ever.
+    /// After a fault the GPU writes no more words, and the data thread would wait for ever.
     pub(super) fn watch_for_faults(&mut self) {
-        let Waits { probed, landmark, .. } = &mut self.context.waits;
-        let is_placed = landmark.as_ref().is_some_and(|landmark| !landmark.is_reached());
-        if (is_placed || self.shared.moving.load(Ordering::Relaxed))
+        let probed = &mut self.context.waits.probed;
+        if self.shared.moving.load(Ordering::Relaxed)
             && probed.is_none_or(|at| at.elapsed() > PROBE_EVERY)
         {
             *probed = Some(Instant::now());

@@ -74,8 +74,8 @@ fn a_copy_is_whole_when_it_completes_though_lanes_lose_frames() {
     for (impairment, tuning, largest) in [
         (None, Tuning::FASTEST, MEMORY),
         (Some(lossy), Tuning::FASTEST, 1 << 20),
-        (Some(lossy), few(140), 200_000),
-        (None, few(2), 50_000),
+        (Some(lossy), few(140), 400_000),
+        (None, few(2), 140_000),
     ] {
         let ((mut driver, gpubox), mut total) = (open(impairment, tuning), 0);
         for round in 0..8 {

@@ -99,6 +99,11 @@ fn fio_beside_a_direct_disk(iommu: &str, buffers: &str, exact: bool) {
     ];
     args.extend(devices.iter().flat_map(|device| ["-device", device]));
     let guest = lab.boot("guest", &args);
+    // A device joins a virtio IOMMU only when it gets a driver.
+    guest.run(&format!(
+        "/usr/sbin/modprobe pci-stub ids={:04x}:cafe",
+        dxpu_tlp::config::reg::DXPU_VENDOR
+    ));
     guest.run("/usr/sbin/modprobe nvme; echo 4 > /proc/sys/vm/nr_hugepages");
     let random = lab.random_file("random", SIZE);
     for name in images.iter().chain(&["disk"]) {
@@ -154,6 +159,7 @@ fn fio_beside_a_direct_disk(iommu: &str, buffers: &str, exact: bool) {
             let ([rate, latency, messages], shares) = results[results.len() / 2];
             println!("{pattern:8} {name:8}: {rate:6.1} MB/s, mean {latency:.2} ms {shares:.0?}");
             if *name == "messages" {
+                assert!(messages >= 2.0, "the bystander does not share the disk's maps");
                 println!("                   with {messages:.1} for each request");
             }
         }

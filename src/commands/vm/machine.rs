@@ -31,7 +31,7 @@ const END_LIMIT: Duration = Duration::from_secs(20);
 enum Iommu {
     /// A device reaches only what its driver has mapped right now
     Strict,
-    /// As strict, but paravirtual: far faster for a mirrored device. vfio-pci does not work
+    /// As strict, but it maps contiguous pages at once, and vfio-pci does not work
     Virtio,
     /// No IOMMU: a device reaches all of the guest's memory, and vfio-pci does not work
     Off,

@@ -61,7 +61,7 @@ impl Class {
             (VIRTIO, 0x1000..=0x107f, _) => {
                 return Err(io::Error::other(
                     "a virtio device and its driver suppress notifications through memory alone, \
-                     which a mirror cannot keep in order; QEMU's own virtio models work with the qemu back end",
+                     which a mirror cannot keep in order; QEMU's own virtio models work with the qemu back end, without a mirror-limit",
                 ));
             }
             (_, _, NVME_CLASS) => Self::Nvme { registers: [0; 0x38], tail: 0, polled: false },

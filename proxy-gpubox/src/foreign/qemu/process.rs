@@ -123,7 +123,7 @@ impl Process {
         self.searched += said.len() as u64;
         if String::from_utf8_lossy(&said).contains("access to non-RAM device") {
             return Err(io::Error::other(
-                "QEMU lets this model's DMA reach only RAM, so it needs ,mirror-limit=256MiB",
+                "QEMU lets this model's DMA reach only RAM: try it with ,mirror-limit=256MiB",
             ));
         }
         Ok(())

@@ -124,6 +124,9 @@ struct Pending {
     ended: Option<(Status, String)>,
 }
 
+/// What the box printed, with its notice.
+type Printed = (u32, Vec<u8>);
+
 pub(crate) struct Link {
     pub(super) commands: Queue,
     pub(super) bell: Bell,
@@ -135,8 +138,7 @@ pub(crate) struct Link {
     /// Callbacks that have run, of which the box has not been told.
     pub(super) callbacks_run: AtomicUsize,
     pub(super) closing: AtomicBool,
-    /// What the box printed, each with its notice.
-    printed: Apart<Mutex<Vec<(u32, Vec<u8>)>>>,
+    printed: Apart<Mutex<Vec<Printed>>>,
 }
 
 unsafe extern "C" {

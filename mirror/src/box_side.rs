@@ -125,7 +125,7 @@ impl BoxSide {
     /// Sends any other answer that the host waits for, and says whether there was one.
     pub fn answer(&mut self, out: &mut dyn Sink) -> bool {
         let outbox = &mut self.pages.reporter.outbox;
-        !outbox.is_empty() && outbox.send(out, 0)
+        outbox.waiting() > 0 && outbox.send(out, 0)
     }
 
     fn watch(&mut self, block: u64, memory: &dyn Memory) {

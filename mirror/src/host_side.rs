@@ -17,6 +17,8 @@ use crate::{Error, PAGE, pages_of};
 const SAME_UNMAP: Duration = Duration::from_millis(1);
 /// A ledger covers all of its memory, so it is asked only once one part in so many is mapped.
 const WORTH_ASKING: usize = 16;
+/// Maps and unmaps leave with an access or a flush. With so many waiting, any unmap asks for one.
+const MAX_WAITING: usize = 1024;
 
 /// The host's end of a mirror.
 pub struct HostSide {
@@ -217,12 +219,13 @@ impl HostSide {
     pub fn flush_for_unmap(&mut self, now: Time, address: u64, size: u64) {
         // With control ranges, whatever the driver has seen came after its data.
         let shared = self.ordered && self.last_unmap.is_some_and(|last| now - last < SAME_UNMAP);
+        let piled_up = self.outbox().waiting() >= MAX_WAITING;
         let mut pages = self.pages.table.range(address..address.saturating_add(size));
         if shared {
             return;
         }
         self.last_unmap = None;
-        if pages.any(|(_, page)| page.accepts) {
+        if pages.any(|(_, page)| page.accepts || piled_up) {
             self.close();
             self.flushes_asked += 1;
             self.pages.reporter.outbox.push(Message::Flush { token: self.flushes_asked });

@@ -216,8 +216,8 @@ impl Outbox {
         }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+    pub(crate) fn waiting(&self) -> usize {
+        self.queue.len()
     }
 
     /// Sends all but the last `keep` messages, and says whether `out` had room for them.

@@ -320,6 +320,24 @@ fn an_access_waits_until_the_box_has_shown_that_it_keeps_up_with_a_large_map() {
 }
 
 #[test]
+fn maps_and_unmaps_with_no_access_between_do_not_pile_up() {
+    let (mut pair, mut down) = (Pair::new(1 << 20), Recorder::default());
+    let memory = Region::lazy(PAGE as usize).unwrap();
+    for _ in 0..5000 {
+        pair.host.map(0, &memory, false, Writers::Others).unwrap();
+        pair.host.flush_for_unmap(Time(0), 0, PAGE);
+        // As in the host proxy, an unmap sends only if it waits for a flush.
+        if !pair.host.is_flushed() {
+            pair.send_down();
+            pair.send_up(usize::MAX);
+        }
+        pair.host.unmap(Time(0), 0, PAGE);
+    }
+    assert!(pair.host.send(&mut down));
+    assert!(down.0.len() < 1100, "{} messages were waiting", down.0.len());
+}
+
+#[test]
 fn a_device_cannot_change_read_only_memory() {
     let mut pair = Pair::new(1 << 20);
     let memory = Region::lazy(PAGE as usize).unwrap();

@@ -76,6 +76,9 @@ impl Spec {
     pub fn parse(text: &str, size: impl Fn(&str) -> Result<u64, String>) -> Result<Self, String> {
         let (kind, rest) = text.trim().split_once(':').unwrap_or((text, ""));
         let with_limit = |rest: &str| match rest.rsplit_once(",mirror-limit=") {
+            Some((_, limit)) if limit.contains(',') => {
+                Err("mirror-limit: put it after the other properties".to_owned())
+            }
             Some((name, limit)) => match size(limit) {
                 Ok(limit @ dxpu_mirror::PAGE..) => Ok((name.to_owned(), Some(limit))),
                 Ok(_) => Err("mirror-limit: the least is one page, 4KiB".to_owned()),
@@ -218,6 +221,7 @@ mod tests {
             ("qemu:edu,addr=5", "addr="),
             ("qemu:ich9-ahci,id=a", "command list"),
             ("qemu:edu,mirror-limit=99999999999", "at most 16GiB"),
+            ("qemu:edu,mirror-limit=8192,id=a", "after the other properties"),
             ("qemu: ", "expected"),
             ("vfio-user", "expected"),
             ("tlp:7501", "expected tlp:IP:PORT"),

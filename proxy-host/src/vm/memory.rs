@@ -46,7 +46,9 @@ impl GuestMemory {
             let mapped = match &self.qemu {
                 Some(qemu) => {
                     let ledger = qemu.ledger(&file, whole).map_err(|error| {
-                        io::Error::other(format!("cannot track the guest's writes: {error}"))
+                        io::Error::other(format!(
+                            "cannot track the guest's writes (is DXPU_QEMU a script?): {error}"
+                        ))
                     })?;
                     self.ledgers.push(ledger.clone());
                     Ok(ledger.memory().clone())

@@ -203,6 +203,10 @@ impl Job {
         server.close_path();
         drop(report);
         if let Some(why) = why {
+            // The pool's next try replaces this reason with its own, such as a port still in use.
+            if why != GIVEN_UP {
+                tracing::warn!("path {} to {} is lost: {why}", path.id, path.gpu);
+            }
             lock(&shared.status).lost = Some(why);
             lost();
         }

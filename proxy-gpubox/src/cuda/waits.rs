@@ -181,13 +181,13 @@ impl Session {
         self.context.waits.pending.len() < before
     }
 
-    /// Ends with the driver's own wait, which is then quick, and prints what kernels printed.
+    /// Ends with the driver's own wait where that may have chores. By then it is quick.
     fn query(&mut self, wait: &mut Wait) -> Result {
         let mut whole_context = wait.is_for_context();
         match wait.target {
             Target::Stream(stream) => {
                 cu!(self.driver, cuStreamQuery(stream))?;
-                if !whole_context {
+                if !whole_context && self.context.waits.has_chores {
                     cu!(self.driver, cuStreamSynchronize(stream))?;
                 }
             }

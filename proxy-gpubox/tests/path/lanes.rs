@@ -79,7 +79,7 @@ fn a_copy_is_whole_when_it_completes_though_lanes_lose_frames() {
     ] {
         let ((mut driver, gpubox), mut total) = (open(impairment, tuning), 0);
         for round in 0..8 {
-            let size = if round == 0 { largest } else { random.usize(1..largest.min(1 << 20)) };
+            let size = if round % 2 == 0 { largest } else { random.usize(1..largest.min(1 << 20)) };
             let skew = random.u64(..4096);
             let source = random_region(&mut random, size + 4096).part(skew, size as u64).unwrap();
             let target = Region::lazy(size + 4096).unwrap().part(4095 - skew, size as u64).unwrap();

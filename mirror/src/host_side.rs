@@ -49,6 +49,8 @@ pub struct HostSide {
     ordered: bool,
     /// When the last unmap ended, if the host has done nothing else since.
     last_unmap: Option<Time>,
+    /// The most pages that were mapped before any unmap.
+    most_pages: usize,
 }
 
 impl HostSide {
@@ -79,6 +81,7 @@ impl HostSide {
             echoes: 0,
             ordered: false,
             last_unmap: None,
+            most_pages: 0,
         })
     }
 
@@ -217,6 +220,7 @@ impl HostSide {
     /// Starts to unmap a range: asks for the device's last changes, if it can have made any.
     /// Send and receive until [`HostSide::is_flushed`], then call [`HostSide::unmap`].
     pub fn flush_for_unmap(&mut self, now: Time, address: u64, size: u64) {
+        self.most_pages = self.most_pages.max(self.pages.table.len());
         // With control ranges, whatever the driver has seen came after its data.
         let shared = self.ordered && self.last_unmap.is_some_and(|last| now - last < SAME_UNMAP);
         let piled_up = self.outbox().waiting() >= MAX_WAITING;
@@ -232,6 +236,12 @@ impl HostSide {
             self.at_flush.0 = self.outbox().changes;
             self.last_unmap = Some(now);
         }
+    }
+
+    /// The longest to wait for a box that keeps sending: a second for each MiB, and half a minute.
+    pub fn patience(&self) -> Duration {
+        let pages = self.most_pages.max(self.pages.table.len());
+        Duration::from_secs(30 + ((pages as u64 * PAGE) >> 20))
     }
 
     /// Whether the box has answered every flush.

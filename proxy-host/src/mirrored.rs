@@ -88,6 +88,7 @@ impl<C: Clock> HostProxy<C> {
         let moved = |proxy: &Self| {
             proxy.link(entry).map(|link| link.counters().tlps_sent + link.counters().tlps_received)
         };
+        let give_up = self.now() + self.mirror(entry).map_or(TIMEOUT, |mirror| mirror.patience());
         loop {
             let before = moved(self);
             let settled = self.run_until(Some(entry), self.now() + TIMEOUT, |proxy| {
@@ -104,7 +105,8 @@ impl<C: Clock> HostProxy<C> {
                 done
             });
             // Gigabytes take longer than a timeout.
-            if settled.is_ok() || self.device(entry).is_err() || moved(self) == before {
+            let is_stuck = moved(self) == before || self.now() >= give_up;
+            if settled.is_ok() || self.device(entry).is_err() || is_stuck {
                 return settled;
             }
         }

@@ -8,5 +8,6 @@ mod errors;
 mod host;
 mod interrupts;
 mod lanes;
+mod mirrored;
 mod rig;
 mod switch;

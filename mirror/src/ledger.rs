@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Command};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use dxpu_tlp::memory::Region;
 
@@ -17,6 +17,10 @@ use crate::written::{Kernel, place};
 
 /// Beyond so many stretches that a reader has yet to take, all counts as written.
 const MAX_UNTAKEN: usize = 1 << 16;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A child whose writes the kernel can list.
 #[derive(Debug)]
@@ -43,7 +47,7 @@ impl Watched {
         map: impl FnOnce() -> io::Result<Region>,
     ) -> io::Result<Arc<Ledger>> {
         let facts = file.metadata()?;
-        let mut ledgers = self.ledgers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ledgers = lock(&self.ledgers);
         let known = ledgers.entry((facts.dev(), facts.ino())).or_default();
         if let Some(ledger) = known.upgrade() {
             return Ok(ledger);
@@ -106,11 +110,7 @@ pub(crate) struct Reader {
 impl Reader {
     pub(crate) fn new(ledger: Arc<Ledger>) -> Self {
         let untaken = Arc::new(Mutex::new(vec![ledger.all()]));
-        ledger
-            .readers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(Arc::downgrade(&untaken));
+        lock(&ledger.readers).push(Arc::downgrade(&untaken));
         Self { ledger, untaken }
     }
 
@@ -118,7 +118,7 @@ impl Reader {
     pub(crate) fn take(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let ledger = &*self.ledger;
         // Held through the scan, or another reader could miss what this one has found.
-        let mut readers = ledger.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut readers = lock(&ledger.readers);
         let mut written = Vec::new();
         for (kernel, view) in &ledger.views {
             let found =
@@ -129,14 +129,14 @@ impl Reader {
         }
         readers.retain(|reader| {
             let Some(reader) = reader.upgrade() else { return false };
-            let mut untaken = reader.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut untaken = lock(&reader);
             untaken.extend_from_slice(&written);
             if untaken.len() > MAX_UNTAKEN {
                 *untaken = vec![ledger.all()];
             }
             true
         });
-        let own = std::mem::take(&mut *self.untaken.lock().unwrap_or_else(PoisonError::into_inner));
+        let own = std::mem::take(&mut *lock(&self.untaken));
         let start = place(&ledger.memory).start;
         own.into_iter().map(move |part| start + part.start..start + part.end)
     }

@@ -168,7 +168,7 @@ impl Dealer {
     }
 
     pub(super) fn start(&mut self, write: bool, owner: Owner, address: u64, memory: Region) {
-        let error = address.checked_add(memory.len() as u64).is_none().then_some(DmaError::Wraps);
+        let error = DmaError::of_range(address, &memory);
         let transfer =
             Transfer { owner, address, memory, dealt: 0, parts_out: 0, is_fenced: false, error };
         self.lines[usize::from(write)].transfers.push_back(transfer);

@@ -36,6 +36,11 @@ pub enum DmaError {
 }
 
 impl DmaError {
+    /// What fails a transfer of `memory` at `address` before it starts.
+    pub(super) fn of_range(address: u64, memory: &Region) -> Option<Self> {
+        address.checked_add(memory.len() as u64).is_none().then_some(Self::Wraps)
+    }
+
     pub(super) fn is_timeout(self) -> bool {
         matches!(self, Self::Read { cause: ReadError::Timeout, .. })
     }
@@ -260,7 +265,7 @@ impl Engine {
         address: u64,
         memory: Region,
     ) {
-        let error = address.checked_add(memory.len() as u64).is_none().then_some(DmaError::Wraps);
+        let error = DmaError::of_range(address, &memory);
         let (queue, pacer) = match write {
             true => (&mut self.writes, &mut self.write_pacer),
             false => (&mut self.reads, &mut self.read_pacer),

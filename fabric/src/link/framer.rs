@@ -40,7 +40,6 @@ pub(super) struct Framer {
     sequence: u16,
     /// The size to which frames are built now; the ring has room for that of the terms.
     max_frame: usize,
-    answers: usize,
     /// Whether another process reads the ring itself.
     is_shared: bool,
     terms: Terms,
@@ -49,7 +48,7 @@ pub(super) struct Framer {
 
 impl Framer {
     /// `ring` holds the window and [`SLACK`].
-    pub(super) fn new(ring: Region, terms: Terms, has_cable: bool) -> Self {
+    pub(super) fn new(ring: Region, terms: Terms, is_shared: bool) -> Self {
         Self {
             ring,
             frames: VecDeque::new(),
@@ -60,8 +59,7 @@ impl Framer {
             records: 0,
             sequence: 0,
             max_frame: terms.max_frame.into(),
-            answers: if has_cable { ANSWERS } else { MAX_FRAME },
-            is_shared: !has_cable,
+            is_shared,
             terms,
             whole: Vec::with_capacity(MAX_TLP),
         }
@@ -142,13 +140,14 @@ impl Framer {
     pub(super) fn push_run(&mut self, first: Header, payloads: Span<'_>, count: usize) {
         let (size, step) = (first.tlp_size(), first.payload_size());
         let is_awaited = first.kind() == Kind::CplD && first.byte_count() <= 512;
+        let answers = if self.is_shared { MAX_FRAME } else { ANSWERS };
         if step <= 256 {
             // Longer ones ask for themselves, as their CRC is taken.
             payloads.expect_more();
         }
         for index in 0..count {
             let (header, payload) = (first.nth_in_run(index), payloads.slice(index * step, step));
-            if is_awaited && self.length + size > self.answers {
+            if is_awaited && self.length + size > answers {
                 self.finish();
             }
             if size > self.space() {

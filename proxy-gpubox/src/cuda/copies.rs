@@ -7,7 +7,6 @@ use dxpu_cuda_wire::layout::{Copy3d, Side, Transfer};
 use dxpu_cuda_wire::{Result, Status};
 
 use super::driver::cu;
-use super::landmark::Landmark;
 use super::session::{Request, Session};
 use super::staging::{Job, Message, Place, RINGS, Ring, Turn, reached};
 
@@ -33,7 +32,6 @@ pub(super) struct Copies {
 impl Session {
     /// Pins the first ring of each direction. Most programs need no other.
     pub(super) fn pin_slots(&mut self) -> Result {
-        self.context.waits.landmark = Some(Landmark::new(&self.driver)?);
         [false, true].into_iter().try_for_each(|out| self.choose_ring(0, out).map(drop))
     }
 

@@ -11,6 +11,7 @@ use super::copies::Copies;
 use super::driver::{Driver, cu};
 use super::hooks::Hooks;
 use super::kernels::Kernels;
+use super::landmark::Landmark;
 use super::maths::Maths;
 use super::renewal;
 use super::staging::{Message, Shared};
@@ -105,6 +106,7 @@ impl Session {
         cu!(self.driver, cuDevicePrimaryCtxSetFlags_v2(self.ordinal, SPIN))?;
         cu!(self.driver, cuDevicePrimaryCtxRetain(&raw mut self.context.real, self.ordinal))?;
         cu!(self.driver, cuCtxSetCurrent(self.context.real))?;
+        self.context.waits.landmark = Some(Landmark::new(&self.driver)?);
         self.pin_slots()
     }
 

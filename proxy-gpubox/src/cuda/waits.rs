@@ -119,8 +119,8 @@ impl Session {
     /// any that the null stream was given since, so it only ever follows a launch at once.
     fn end_of(&mut self, stream: u64) -> Target {
         let launched = self.context.waits.last_launch.take().filter(|(last, _)| *last == stream);
-        let is_plain = !self.context.waits.has_chores && self.is_capturing(stream) == Ok(false);
-        let Some((_, at)) = launched.filter(|_| is_plain) else { return Target::Stream(stream) };
+        let is_plain = || !self.context.waits.has_chores && self.is_capturing(stream) == Ok(false);
+        let Some((_, at)) = launched.filter(|_| is_plain()) else { return Target::Stream(stream) };
         let now = Instant::now();
         if now - at > SHORTEST_KERNEL {
             match cu!(self.driver, cuStreamQuery(stream)) {

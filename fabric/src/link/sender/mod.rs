@@ -91,7 +91,7 @@ impl Sender {
         let is_shared = wire.transport.limits().is_shared_memory;
         let is_eager = is_shared && terms.batch <= EAGER_BATCH;
         let mut sender = Self {
-            framer: Framer::new(ring, terms, !is_shared),
+            framer: Framer::new(ring, terms, is_shared),
             feedback: Feedback {
                 ack: 0,
                 credits: template.credits,
